@@ -1,0 +1,63 @@
+// Neighbouring elements that a thread moves with one instruction.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/scalar.h"
+
+namespace fracconv {
+
+template <typename T>
+constexpr int kPackWidth = 16 / sizeof(T);
+
+template <typename T, int kWidth = kPackWidth<T>>
+struct alignas(sizeof(T) * kWidth) Pack {
+  // Half-precision elements go in pairs: a GPU converts two in one instruction.
+  static constexpr bool kPaired = sizeof(T) == 2 && kWidth > 1;
+  std::conditional_t<kPaired, uint32_t, T> words[kPaired ? kWidth / 2 : kWidth];
+
+  __device__ __forceinline__ RealOf<T> operator[](int index) const {
+    if constexpr (!kPaired) {
+      return widen(words[index]);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return bit_cast<float>(index % 2 ? words[index / 2] & 0xffff0000u : words[index / 2] << 16);
+    } else {
+      return widen(T{uint16_t(words[index / 2] >> index % 2 * 16)});
+    }
+  }
+
+  __device__ __forceinline__ static Pack from(const RealOf<T> (&values)[kWidth]) {
+    Pack pack;
+#pragma unroll
+    for (int index = 0; index < kWidth; index += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        pack.words[index / 2] = narrow_pair(values[index], values[index + 1]);
+      } else {
+        pack.words[index] = narrow<T>(values[index]);
+      }
+    }
+    return pack;
+  }
+
+  __device__ __forceinline__ static const Pack& at(const T* address) {
+    return *reinterpret_cast<const Pack*>(address);
+  }
+  __device__ __forceinline__ static Pack& at(T* address) {
+    return *reinterpret_cast<Pack*>(address);
+  }
+
+ private:
+  __device__ __forceinline__ static uint32_t narrow_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<T, Half>) {
+      return bit_cast<uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
+    } else {
+      return bit_cast<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+    }
+#else
+    return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+#endif
+  }
+};
+
+}  // namespace fracconv

@@ -1,0 +1,172 @@
+// The CPU convolution works on channels-last, full-precision images whose channels fill whole
+// vectors. A tensor that is already so is used in place; any other passes through a copy of a few
+// images at a time.
+#pragma once
+
+#include <algorithm>
+
+#include "common/cpu_vector.h"
+
+namespace fracconv::FRACCONV_ISA {
+
+template <int kBlock, typename Real, size_t... kLane>
+FRACCONV_INLINE void swap_blocks(Vec<Real>& a, Vec<Real>& b, std::index_sequence<kLane...>) {
+  constexpr int lanes = kLanes<Real>;
+#ifdef __clang__
+  const Raw<Real> low = __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes - kBlock : kLane)...);
+  b = __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes : kLane + kBlock)...);
+#else
+  using Indices = decltype(Mask<Real>::raw);
+  const Raw<Real> low = __builtin_shuffle(a.raw, b.raw, Indices{(kLane & kBlock ? kLane + lanes - kBlock : kLane)...});
+  b = __builtin_shuffle(a.raw, b.raw, Indices{(kLane & kBlock ? kLane + lanes : kLane + kBlock)...});
+#endif
+  a = low;
+}
+
+template <typename Real, int kBlock = kLanes<Real> / 2>
+FRACCONV_INLINE void transpose(Vec<Real>* rows) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes<Real>; ++row) {
+    if (row & kBlock) continue;
+    swap_blocks<kBlock>(rows[row], rows[row + kBlock], std::make_index_sequence<kLanes<Real>>{});
+  }
+  if constexpr (kBlock > 1) transpose<Real, kBlock / 2>(rows);
+}
+
+// target[column][row] = source[row][column]. With kPad, target's rows are filled up with zeros to
+// a whole vector.
+template <bool kPad, typename From, typename To>
+void transpose_block(const From* source, int64_t source_pitch, To* target, int64_t target_pitch,
+                     int64_t rows, int64_t columns) {
+  using Real = RealOf<From>;
+  constexpr int lanes = kLanes<Real>;
+  each_vector<Real>(rows, [&](int64_t row, auto row_part) {
+    each_vector<Real>(columns, [&](int64_t column, auto column_part) {
+      Vec<Real> block[lanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes; ++i) {
+        block[i] = Real(0);
+        if (covers(row_part, i)) block[i] = load(source + (row + i) * source_pitch + column, column_part);
+      }
+      transpose<Real>(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes; ++i) {
+        if (!covers(column_part, i)) break;
+        To* address = target + (column + i) * target_pitch + row;
+        kPad ? store(address, block[i]) : store(address, block[i], row_part);
+      }
+    });
+  });
+}
+
+// `groups` runs of `channels` channels each, from `first_channel` on, of up to `capacity` images.
+template <typename Real>
+class Staged {
+ public:
+  Staged(const Map& map, int64_t first_channel, int64_t groups, int64_t channels, int64_t capacity)
+      : map_(map),
+        first_channel_(first_channel),
+        groups_(groups),
+        channels_(channels),
+        padded_(round_up(channels, kLanes<Real>)),
+        in_place_(!map.data || is_ready(map, channels)),
+        pitch_(in_place_ ? map.channels : groups * padded_),
+        copy_(in_place_ ? 0 : capacity * map.pixels() * pitch_) {}
+
+  static bool is_ready(const Map& map, int64_t channels) {
+    const bool full_precision = map.dtype == DType::float32 || map.dtype == DType::float64;
+    return full_precision && (map.channels_last || map.pixels() == 1) && channels % kLanes<Real> == 0;
+  }
+
+  // Moves on to these images, leaving their contents undefined.
+  void select(int64_t first_image, int64_t count) {
+    first_image_ = first_image, count_ = count;
+    data_ = copy_.data();
+    if (in_place_ && map_.data) data_ = map_.as<Real>() + map_.index(first_image, first_channel_, 0);
+  }
+  void read(int64_t first_image, int64_t count) {
+    select(first_image, count);
+    copy<true>();
+  }
+  void write_back() const { copy<false>(); }
+
+  void clear() const {
+    for (int64_t pixel = 0; pixel < count_ * map_.pixels(); ++pixel) {
+      std::fill_n(data_ + pixel * pitch_, groups_ * padded_, Real(0));
+    }
+  }
+
+  int64_t pitch() const { return pitch_; }
+  // `image` counts from the first one selected.
+  Real* image(int64_t image, int64_t group = 0) const {
+    return data_ + image * map_.pixels() * pitch_ + group * padded_;
+  }
+
+ private:
+  template <bool kReads>
+  void copy() const {
+    if (in_place_) return;
+    constexpr int64_t kSpan = 128;
+    const int64_t pixels = map_.pixels(), spans = ceil_div(pixels, kSpan);
+    const int64_t grain = grain_for(std::min(kSpan, pixels) * pitch_);
+    with_dtype(map_.dtype, [&](auto element) {
+      using T = decltype(element);
+      if constexpr (std::is_same_v<RealOf<T>, Real>) {
+        parallel_for(count_ * spans, grain, [&](int64_t begin, int64_t end) {
+          for (int64_t item = begin; item < end; ++item) {
+            const int64_t index = item / spans, first = item % spans * kSpan;
+            for (int64_t group = 0; group < groups_; ++group) {
+              T* outer = map_.as<T>() + map_.index(first_image_ + index, first_channel_ + group * channels_, first);
+              copy_span<kReads>(outer, image(index, group) + first * pitch_, std::min(kSpan, pixels - first));
+            }
+          }
+        });
+      }
+    });
+  }
+
+  template <bool kReads, typename T>
+  void copy_span(T* outer, Real* inner, int64_t count) const {
+    if (!map_.channels_last) {
+      if constexpr (kReads) transpose_block<true>(outer, map_.pixels(), inner, pitch_, channels_, count);
+      if constexpr (!kReads) {
+        // A vector of channels at a time, so that each plane is written in one run.
+        each_vector<Real>(channels_, [&](int64_t c, auto) {
+          transpose_block<false>(inner + c, pitch_, outer + c * map_.pixels(), map_.pixels(), count,
+                                 std::min<int64_t>(channels_ - c, kLanes<Real>));
+        });
+      }
+      return;
+    }
+    for (int64_t pixel = 0; pixel < count; ++pixel, outer += map_.channels, inner += pitch_) {
+      each_vector<Real>(channels_, [&](int64_t c, auto part) {
+        kReads ? store(inner + c, load(outer + c, part)) : store(outer + c, load(inner + c), part);
+      });
+    }
+  }
+
+  Map map_;
+  int64_t first_channel_, groups_, channels_, padded_;
+  bool in_place_;
+  int64_t pitch_;
+  Scratch<Real> copy_;
+  int64_t first_image_ = 0, count_ = 0;
+  Real* data_ = nullptr;
+};
+
+// The start of part `index`, when `total` is cut into `parts` at multiples of `unit`.
+inline int64_t cut(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
+  return std::min(ceil_div(total, unit) * index / parts * unit, total);
+}
+
+// As many images as stay in the last-level cache, in rounds of equal size.
+inline int64_t images_at_once(int64_t batch, int64_t bytes_each, int64_t budget) {
+  return ceil_div(batch, ceil_div(batch, std::max<int64_t>(budget / bytes_each, 1)));
+}
+
+template <typename Real>
+struct Zeros : Scratch<Real> {
+  explicit Zeros(int64_t count) : Scratch<Real>(count) { std::fill_n(this->data(), count, Real(0)); }
+};
+
+}  // namespace fracconv::FRACCONV_ISA

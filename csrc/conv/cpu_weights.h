@@ -1,0 +1,191 @@
+// Weights on the CPU: from taps to the plans' samples, and their gradient back again.
+//
+// They are packed anew on every call. A cache could go stale unnoticed.
+#pragma once
+
+#include "conv/conv.h"
+#include "conv/cpu_plan.h"
+#include "conv/cpu_staging.h"
+
+namespace fracconv::FRACCONV_ISA {
+
+template <typename Real>
+struct Term {
+  const Real* source;
+  Real scale;
+};
+
+template <int kCount, typename Real>
+FRACCONV_INLINE void combine_few(Real* target, int64_t length, const Term<Real>* terms, bool accumulate) {
+  const Real* sources[kCount];
+  Vec<Real> scales[kCount];
+  for (int i = 0; i < kCount; ++i) sources[i] = terms[i].source, scales[i] = terms[i].scale;
+  for (int64_t offset = 0; offset < length; offset += kLanes<Real>) {
+    Vec<Real> sum = scales[0] * load(sources[0] + offset);
+    for (int i = 1; i < kCount; ++i) sum += scales[i] * load(sources[i] + offset);
+    store(target + offset, accumulate ? sum + load(target + offset) : sum);
+  }
+}
+
+template <typename Real>
+FRACCONV_INLINE void add_to(Real* target, const Real* source, int64_t length, Real scale = 1) {
+  const Term<Real> term{source, scale};
+  combine_few<1>(target, length, &term, true);
+}
+
+// target = the sum of the scaled terms, over a whole number of vectors.
+template <typename Real>
+FRACCONV_INLINE void combine(Real* target, int64_t length, const Term<Real>* terms, int64_t count) {
+  if (count == 0) std::fill_n(target, length, Real(0));
+  if (count % 4 == 1) combine_few<1>(target, length, terms, false);
+  if (count % 4 == 2) combine_few<2>(target, length, terms, false);
+  if (count % 4 == 3) combine_few<3>(target, length, terms, false);
+  for (int64_t done = count % 4; done < count; done += 4) combine_few<4>(target, length, terms + done, done > 0);
+}
+
+// out(i, j) = the sum over a and b of along_y(i, a) along_x(j, b) in(a, b), for runs of `length`.
+template <typename Real, typename In, typename Out>
+void mix(const Matrix& along_y, const Matrix& along_x, int64_t length, In in, Out out) {
+  constexpr int64_t kChunk = 512;
+  const Scratch<Real> half_mixed(along_x.columns * kChunk);
+  const Scratch<Term<Real>> terms(std::max(along_y.columns, along_x.columns));
+  const auto apply = [&](const Matrix& matrix, int64_t row, Real* target, int64_t count, auto source) {
+    int64_t used = 0;
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      if (matrix(row, column) != 0) terms[used++] = {source(column), Real(matrix(row, column))};
+    }
+    combine(target, count, terms.data(), used);
+  };
+  for (int64_t first = 0; first < length; first += kChunk) {
+    const int64_t count = std::min(kChunk, length - first);
+    for (int64_t i = 0; i < along_y.rows; ++i) {
+      for (int64_t b = 0; b < along_x.columns; ++b) {
+        apply(along_y, i, &half_mixed[b * kChunk], count, [&](int64_t a) { return in(a, b) + first; });
+      }
+      for (int64_t j = 0; j < along_x.rows; ++j) {
+        apply(along_x, j, out(i, j) + first, count, [&](int64_t b) { return &half_mixed[b * kChunk]; });
+      }
+    }
+  }
+}
+
+// A block of the weight seen as (tap, row, lane): lanes and rows are its two channel axes, in
+// either order. Lanes are padded with zeros to `width`.
+struct WeightBlock {
+  int64_t first;  // The index in the weight of tap, row and lane 0.
+  int64_t rows, row_stride, lanes, lane_stride, width;
+
+  int64_t run() const { return rows * width; }
+
+  // Calls `body(the weight's element, its index in the block)`.
+  template <typename Real, typename Body>
+  void each_element(const Map& weight, Body body) const {
+    with_dtype(weight.dtype, [&](auto element) {
+      using T = decltype(element);
+      if constexpr (std::is_same_v<RealOf<T>, Real>) {
+        const int64_t taps = weight.pixels(), tap_stride = weight.pixel_stride();
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t tap = 0; tap < taps; ++tap) {
+            T* outer = weight.as<T>() + first + row * row_stride + tap * tap_stride;
+            const int64_t inner = tap * run() + row * width, count = lanes, stride = lane_stride;
+#pragma GCC unroll 4
+            for (int64_t lane = 0; lane < count; ++lane) body(outer[lane * stride], inner + lane);
+          }
+        }
+      }
+    });
+  }
+
+  template <typename Real>
+  void read(const Map& weight, Real* block) const {
+    if (lanes < width) std::fill_n(block, weight.pixels() * run(), Real(0));
+    each_element<Real>(weight, [=](auto& element, int64_t index) { block[index] = widen(element); });
+  }
+
+  template <typename Real>
+  void write(const Map& weight, const Real* block) const {
+    each_element<Real>(weight, [=](auto& element, int64_t index) {
+      element = narrow<std::remove_reference_t<decltype(element)>>(block[index]);
+    });
+  }
+};
+
+struct Plans {
+  AxisPlan y, x;
+
+  // `sample(i, j)` is where the run of sample (i, j) goes.
+  template <typename Real, typename Sample>
+  void pack(const Map& weight, const WeightBlock& block, Sample sample) const {
+    const Scratch<Real> taps(weight.pixels() * block.run());
+    block.read(weight, taps.data());
+    mix<Real>(y.mixing, x.mixing, block.run(), tap_in(taps.data(), block), sample);
+  }
+
+  // Adds the gradient of the samples' weights to that of the block's taps, and to that of the
+  // field along any axis that is folded.
+  template <typename Real, typename Sample>
+  void unpack(const Map& weight, const WeightBlock& block, Sample sample, Real* grad_taps,
+              double* grad_field) const {
+    const int64_t size = weight.pixels() * block.run();
+    const Scratch<Real> mixed(size), taps(grad_field ? size : 0);
+    const auto mix_back = [&](const Matrix& along_y, const Matrix& along_x) {
+      mix<Real>(along_y.transposed(), along_x.transposed(), block.run(), sample, tap_in(mixed.data(), block));
+    };
+    if (grad_taps) {
+      mix_back(y.mixing, x.mixing);
+      add_to(grad_taps, mixed.data(), size);
+    }
+    if (!grad_field) return;
+    block.read(weight, taps.data());
+    for (int axis = 0; axis < 2; ++axis) {
+      if ((axis ? x : y).interpolates) continue;
+      axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
+      for (int64_t first = 0; first < size; first += 1024) {
+        grad_field[axis] += dot(&taps[first], &mixed[first], std::min<int64_t>(1024, size - first));
+      }
+    }
+  }
+
+  template <typename Real>
+  static FRACCONV_INLINE Real dot(const Real* a, const Real* b, int64_t length) {
+    Vec<Real> sum = Real(0);
+    for (int64_t i = 0; i < length; i += kLanes<Real>) sum += load(a + i) * load(b + i);
+    return sum.sum();
+  }
+
+ private:
+  template <typename Real>
+  auto tap_in(Real* taps, const WeightBlock& block) const {
+    return [taps, run = block.run(), width = x.mixing.columns](int64_t a, int64_t b) {
+      return taps + (a * width + b) * run;
+    };
+  }
+};
+
+// Adds up the threads' partial gradients in a fixed order, and stores the totals. `grad_taps` is
+// (parts, blocks, block_size), `grad_fields` (field_parts, 2), and `block_at` gives WeightBlocks.
+template <typename Real, typename BlockAt>
+void write_gradients(const ConvParams& params, Real* grad_taps, int64_t parts, int64_t blocks,
+                     int64_t block_size, const double* grad_fields, int64_t field_parts, BlockAt block_at) {
+  for (int axis = 0; axis < 2 && params.grad_field; ++axis) {
+    params.grad_field[axis] = 0;
+    for (int64_t part = 0; part < field_parts; ++part) params.grad_field[axis] += grad_fields[2 * part + axis];
+  }
+  if (!params.grad_weight.data) return;
+  parallel_for(blocks, grain_for(block_size), [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      Real* total = grad_taps + block * block_size;
+      for (int64_t part = 1; part < parts; ++part) add_to(total, total + part * blocks * block_size, block_size);
+      block_at(block).write(params.grad_weight, total);
+    }
+  });
+}
+
+template <typename Real>
+void read_bias(const ConvParams& params, int64_t first, int64_t count, Real* target) {
+  for (int64_t i = 0; params.bias && i < count; ++i) {
+    target[i] = load_as<Real>(params.bias, params.weight.dtype, first + i);
+  }
+}
+
+}  // namespace fracconv::FRACCONV_ISA

@@ -1,0 +1,25 @@
+"""Fractional convolution, fused SimAM and dynamic-k label assignment for PyTorch."""
+
+from fracconv import reference
+from fracconv.backends import backend, use_reference
+from fracconv.layers import FracConv2d, SimAM
+from fracconv.ops.assign import dynamic_k_assign
+from fracconv.ops.conv import frac_conv2d
+from fracconv.ops.simam import simam
+from fracconv.reference.assign import Assignment
+from fracconv.schedule import ConvergenceSchedule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Assignment",
+    "ConvergenceSchedule",
+    "FracConv2d",
+    "SimAM",
+    "backend",
+    "dynamic_k_assign",
+    "frac_conv2d",
+    "reference",
+    "simam",
+    "use_reference",
+]

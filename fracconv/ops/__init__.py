@@ -1,0 +1,1 @@
+"""The registered ops: schemas, fake kernels, autograd, and the functions that users call."""
