@@ -1,0 +1,183 @@
+"""The one timing harness: check the results, warm up, take turns, and keep the spread."""
+
+import ctypes
+import functools
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+OURS = "fracconv"
+Results = Sequence[Tensor]
+
+# Peak memory on the CPU is read from Linux, and needs glibc to hand back what is free. It only does
+# so fully for its main arena, so all threads are held to that one.
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_ARENA_MAX = -8
+if _LIBC:
+    _LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+@dataclass
+class Contender:
+    name: str
+    run: Callable[[], Results]
+    # Contenders with one `against` are routes to one end, and the fastest of them counts.
+    against: str | None = None
+    # A yardstick, such as a plain copy, does other work, so its results are not compared.
+    yardstick: bool = False
+    capturable: bool = True
+
+
+@dataclass
+class Case:
+    op: str
+    shape: str
+    mode: str
+    contenders: list[Contender]  # Ours first.
+    agree: Callable[[Results, Results], bool]
+    work: float = 0  # Divided by seconds, this gives `unit`.
+    unit: str = ""
+
+
+@dataclass
+class Timing:
+    against: str
+    median_ms: float
+    quartiles_ms: tuple[float, float]
+    runs: int
+    peak_mb: float | None
+
+
+@dataclass
+class Race:
+    op: str
+    shape: str
+    mode: str
+    dtype: str
+    graphs: bool
+    work: float
+    unit: str
+    timings: dict[str, Timing] = field(default_factory=dict)
+
+    def speedups(self) -> dict[str, float]:
+        fastest: dict[str, float] = {}
+        for name, timing in self.timings.items():
+            if name != OURS:
+                fastest[timing.against] = min(timing.median_ms, fastest.get(timing.against, timing.median_ms))
+        return {against: ms / self.timings[OURS].median_ms for against, ms in fastest.items()}
+
+
+def close_to(tolerance: float) -> Callable[[Results, Results], bool]:
+    def agree(ours: Results, theirs: Results) -> bool:
+        pairs = ((a.detach().float(), b.detach().float()) for a, b in zip(ours, theirs, strict=True))
+        return all(bool((a - b).norm() <= tolerance * b.norm()) for a, b in pairs)
+
+    return agree
+
+
+def passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None) -> Callable[[], Results]:
+    """The forward pass alone, or with `grad` the backward pass too."""
+    if grad is None:
+        return lambda: [function(*inputs)]
+
+    def both() -> Results:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+
+    return both
+
+
+def check(case: Case) -> None:
+    ours = case.contenders[0].run()
+    for contender in case.contenders[1:]:
+        theirs = contender.run()
+        if not contender.yardstick and not case.agree(ours, theirs):
+            raise AssertionError(f"{case.op} {case.shape} {case.mode}: {contender.name} disagrees")
+
+
+def race(case: Case, device: torch.device, dtype: torch.dtype, seconds: float, graphs: bool = False) -> Race:
+    """Gives each contender about `seconds`, over five turns."""
+    turns = 5
+    clock = _cuda_ms if device.type == "cuda" else _cpu_ms
+    # One that cannot be captured runs as it is: that is what its users get.
+    runs = [_captured(c.run) if graphs and c.capturable else c.run for c in case.contenders]
+    repeats = [max(1, min(int(seconds * 1e3 / turns / min(clock(run, 2))), 40 if device.type == "cuda" else 400)) for run in runs]
+    samples: list[list[float]] = [[] for _ in runs]
+    for _ in range(turns):
+        for run, count, times in zip(runs, repeats, samples, strict=True):
+            # The first run after another contender's finds cold caches and is left out.
+            times += clock(run, count + 1)[1:] if count > 1 else clock(run, 1)
+
+    result = Race(case.op, case.shape, case.mode, str(dtype).removeprefix("torch."), graphs, case.work, case.unit)
+    for contender, times in zip(case.contenders, samples, strict=True):
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+        peak = None if graphs else peak_mb(contender.run, device)
+        result.timings[contender.name] = Timing(contender.against or contender.name, median, (low, high), len(times), peak)
+    return result
+
+
+def _cpu_ms(run: Callable[[], object], count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        run()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+@functools.cache
+def _larger_than_l2() -> Tensor:
+    cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return torch.empty(max(4 * cache, 2**26), dtype=torch.uint8, device="cuda")
+
+
+def _cuda_ms(run: Callable[[], object], count: int) -> list[float]:
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in events:
+        _larger_than_l2().zero_()
+        start.record()
+        run()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
+
+
+def _captured(run: Callable[[], Results]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def peak_mb(run: Callable[[], object], device: torch.device) -> float | None:
+    """The most memory that one run holds, outputs included. None where that cannot be told."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    if (libc := _LIBC) is None:
+        return None
+
+    def high_water_kib() -> int:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    def measure() -> float:
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = high_water_kib()
+        run()
+        return (high_water_kib() - before) * 1024 / 1e6
+
+    # On a new thread, which has no scratch memory left over from earlier runs.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(measure).result()
