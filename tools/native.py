@@ -46,10 +46,10 @@ class Library:
     csrc: Path = CSRC
     commands: dict[str, tuple[Path, str]] = field(default_factory=dict)
 
-    def add(self, source: Path, compiler: Sequence[str], tag: str = "", after: str = "") -> None:
+    def add(self, source: Path, compiler: Sequence[str], tag: str = "") -> None:
         name = f"{source.parent.name}_{source.name}{tag}.o"
         command = shlex.join([*compiler, "-std=c++20", f"-I{self.csrc}", "-c", str(source)])
-        self.commands[name] = (source, f"{command} -MD -MF {name}.d -o {name}{after}")
+        self.commands[name] = (source, f"{command} -MD -MF {name}.d -o {name}")
 
     def add_cxx(self, sources: Iterable[Path], flags: Sequence[str], tag: str = "") -> None:
         for source in sources:
@@ -115,11 +115,12 @@ def build_cuda(cxx: list[str], cuda: Cuda, folder: Path, package: Path, strict: 
         ["-DFRACCONV_CUDA", f'-DFRACCONV_CUDA_ARCHITECTURES="{" ".join(architectures)}"'],
     )
     nvcc = [cuda.nvcc, "-O3", f"-Xcompiler={','.join(HOST)}", "-Xfatbin=-compress-all"]
-    nvcc += [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in architectures]
     if strict:
         nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
     for source in [*cuda_kernels(), CSRC / "common/cuda_probe.cu"]:
-        library.add(source, nvcc)
+        # The fused convolution uses instructions that only Hopper has, and is only called there.
+        names = ["sm_90a"] if source.name == "cuda_fused.cu" else architectures
+        library.add(source, [*nvcc, *(f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names)])
     # A private, static runtime: torch's own may be of another major version.
     runtime = ["-lcudart_static", "-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]
     return library.link(package / f"_cuda{SUFFIX}", [*cuda.library_flags(), *runtime])

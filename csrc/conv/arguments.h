@@ -41,6 +41,14 @@ inline void require_groups(int64_t groups, int64_t channels, const char* name) {
           " channels of ", name, ", got ", groups);
 }
 
+// May replace `bias` by a contiguous copy.
+inline const void* bias_data(OptionalTensor& bias, const Tensor& like, int64_t outputs) {
+  if (!bias) return nullptr;
+  require_like(*bias, "bias", like, {outputs});
+  if (!bias->is_contiguous()) bias = torch::stable::contiguous(*bias);
+  return bias->data_ptr();
+}
+
 // The gradient of the field comes back in float64, whatever the field's dtype.
 inline Tensor empty_field_gradient(const Tensor& like, bool wanted) {
   return empty(like, {wanted ? 2 : 0}, ScalarType::Double);

@@ -36,11 +36,7 @@ Tensor forward(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor 
                double field_h, double field_w, int64_t stride_h, int64_t stride_w, int64_t groups) {
   Problem problem(input, weight, field_of(field, field_h, field_w, input), {stride_h, stride_w}, groups);
   ConvParams& params = problem.params;
-  if (bias) {
-    require_like(*bias, "bias", input, {params.weight.batch});
-    if (!bias->is_contiguous()) bias = torch::stable::contiguous(*bias);
-    params.bias = bias->data_ptr();
-  }
+  params.bias = bias_data(bias, input, params.weight.batch);
   const Dense output = dense_empty(input, problem.output_shape, params.input.channels_last);
   params.output = output.map;
   if (output.map.size() > 0) {

@@ -59,6 +59,16 @@ struct FoldParams {
 void fold_weight(const FoldParams& params, Context& context);
 void unfold_weight(const FoldParams& params, Context& context);
 
+// The fused kernel, for Hopper GPUs. cuda_binding.cpp lists what it takes. With `transposed` it gives
+// the input's gradient, which at stride 1 is a convolution of the output's.
+struct FusedParams {
+  Geometry geometry;
+  Map input, weight, output;
+  const void* bias;
+  bool transposed;
+};
+void fused_conv(const FusedParams& params, Context& context);
+
 // Between contiguous and channels-last, either way.
 void change_layout(const Map& source, const Map& target, Context& context);
 

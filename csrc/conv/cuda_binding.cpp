@@ -97,6 +97,24 @@ Tensor unfold(Tensor grad_folded, Tensor weight, double field_h, double field_w,
   return grad_weight.tensor;
 }
 
+Tensor fused(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor field, double field_h,
+             double field_w, bool transposed, bool channels_last) {
+  const Dense x = dense(input, "input", true), taps = dense(weight, "weight");
+  const Map& in = x.map;
+  const int64_t outputs = transposed ? taps.map.channels : taps.map.batch;
+  require_like(weight, "weight", input, transposed ? Shape{in.channels, outputs, 3, 3} : Shape{outputs, in.channels, 3, 3});
+  require(in.dtype != DType::float64 && in.size() > 0 && in.channels * input.element_size() % 64 == 0,
+          "input must not be float64 or empty, and must have a multiple of 64 bytes of channels");
+  require(outputs > 0 && outputs % 8 == 0, "weight must give a multiple of 8 channels");
+  require(in.width <= 256 && (channels_last || in.width % 4 == 0),
+          "input must be at most 256 wide, and a multiple of 4 for a contiguous output");
+  require(in.batch * in.pixels() * ceil_div(outputs, 96) <= kMaxSide && in.channels < 1 << 24, "input is too large");
+  const Geometry geometry = geometry_of({in.height, in.width}, {3, 3}, {1, 1}, field_of(field, field_h, field_w, input));
+  const Dense output = dense_empty(input, {in.batch, outputs, in.height, in.width}, channels_last);
+  run_step(input, fused_conv, FusedParams{geometry, in, taps.map, output.map, bias_data(bias, input, outputs), transposed});
+  return output.tensor;
+}
+
 void copy_layout(Tensor target, Tensor source, bool to_channels_last) {
   const Dense from = dense(source, "source", !to_channels_last);
   require_like(target, "target", source, shape_of(source));
@@ -110,6 +128,7 @@ FRACCONV_REGISTER(library) {
   library.impl("_spread_taps", TORCH_BOX(&spread));
   library.impl("_fold_weight", TORCH_BOX(&fold));
   library.impl("_unfold_weight", TORCH_BOX(&unfold));
+  library.impl("_fused_conv", TORCH_BOX(&fused));
   library.impl("_copy_layout", TORCH_BOX(&copy_layout));
 }
 

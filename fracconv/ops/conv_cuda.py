@@ -5,6 +5,7 @@ further channels, so that the products cost the same at any field. Depthwise nee
 through torch's convolution makes TF32 and determinism follow torch.backends.cudnn.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -31,6 +32,9 @@ _spread_taps = define(
 )
 _fold_weight = define(f"_fold_weight(Tensor weight, {_FOLDING}, bool channels_last) -> Tensor")
 _unfold_weight = define(f"_unfold_weight(Tensor grad_folded, Tensor weight, {_FOLDING}) -> Tensor")
+_fused_conv = define(
+    f"_fused_conv(Tensor input, Tensor weight, Tensor? bias, {FIELD}, bool transposed, bool channels_last) -> Tensor"
+)
 _copy_layout = define("_copy_layout(Tensor(a!) target, Tensor source, bool to_channels_last) -> ()")
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
@@ -66,7 +70,7 @@ class _Route:
     """One convolution's plan, in the terms that the steps take."""
 
     def __init__(self, input: Tensor, weight: Tensor, settings: Settings) -> None:
-        fixed = (settings.field_h, settings.field_w) if settings.field is None else None
+        fixed = settings.fixed_field
         self.plan: Plan = plan_for(input.shape, weight.shape, fixed, settings.stride, settings.groups)
         y, x = self.plan
         self.settings = settings
@@ -107,6 +111,35 @@ def _is_depthwise(input: Tensor, weight: Tensor, settings: Settings) -> bool:
     return settings.groups == input.shape[1] == weight.shape[0]
 
 
+@functools.cache
+def _hopper_multiprocessors(device: torch.device) -> int:
+    """0 on any other GPU."""
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return properties.multi_processor_count if properties and properties.major == 9 else 0
+
+
+def _fuses(source: Tensor, weight: Tensor, outputs: int, settings: Settings) -> bool:
+    multiprocessors = _hopper_multiprocessors(source.device)
+    if not multiprocessors or settings[3:] != (1, 1, 1) or weight.shape[2:] != (3, 3):
+        return False
+    if source.dtype == torch.float64 or (source.dtype == torch.float32 and not _tf32_allowed()):
+        return False
+    return conv_plan.fused_kernel_fits(source.shape, outputs, source.element_size()) and conv_plan.fused_kernel_wins(
+        source.shape, outputs, settings.fixed_field, multiprocessors
+    )
+
+
+def _tf32_allowed() -> bool:
+    # Not cudnn.allow_tf32, which raises once a program has used both styles of setting it.
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+def _fused(source: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings, layout: torch.memory_format, transposed: bool = False) -> Tensor:
+    channels_last = layout == torch.channels_last or source.shape[3] % 4 != 0
+    source = _in_layout(source, torch.channels_last)
+    return _in_layout(_fused_conv(source, weight, bias, *settings[:3], transposed, channels_last), layout)
+
+
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     settings = Settings(*rest)
     settings.check(input, weight, bias)
@@ -115,6 +148,8 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> T
         return empty_map(input, settings.output_shape(input, weight))
     if _is_depthwise(input, weight, settings):
         return _in_layout(_depthwise(_in_layout(input, last), weight, bias, *settings), layout)
+    if _fuses(input, weight, weight.shape[0], settings):
+        return _fused(input, weight, bias, settings, layout)
 
     route = _Route(input, weight, settings)
     folded = _fold_weight(weight, *route.folding, route.plan.samples or layout == last)
@@ -141,6 +176,8 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[T
     needs_input, needs_weight, needs_field = needed
     settings.check(input, weight, None)
     check_beside("grad_output", grad, input.device, settings.output_shape(input, weight), (input.dtype,))
+    if needs_field and settings.field is None:
+        raise ValueError("needs_field requires the field as a tensor")
     last = torch.channels_last
     grad_input = grad_weight = grad_field = None
     if input.shape[0] == 0:
@@ -148,20 +185,13 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[T
     elif _is_depthwise(input, weight, settings):
         tensors = _in_layout(grad, last), _in_layout(input, last), weight
         grad_input, grad_weight, grad_field = _depthwise_backward(*tensors, *settings, *needed)
-    else:
-        route = _Route(input, weight, settings)
-        if needs_field and settings.field is None:
-            raise ValueError("needs_field requires the field as a tensor")
-        folded = _fold_weight(weight, *route.folding, route.plan.samples or is_channels_last(input))
-        if route.plan.samples:
-            tensors = _in_layout(grad, last), _in_layout(input, last), folded
-            grad_input, grad_folded, grad_field = _through_columns(route, *tensors, *needed)
-        else:
-            arguments = route.library_arguments(route.plan.y.padding)
-            mask = needs_input, needs_weight, False
-            grad_input, grad_folded, _ = _convolution_backward(grad, input, folded, None, *arguments, mask)
+    elif needs_input and not needs_field and _fuses(grad, weight, weight.shape[1], settings):
+        grad = _in_layout(grad, last)
+        grad_input = _fused(grad, weight, None, settings, format_of(input), transposed=True)
         if needs_weight:
-            grad_weight = _unfold_weight(grad_folded, weight, *route.folding).to(weight.dtype)
+            grad_weight = _through_library(grad, input, weight, settings, False, True, False)[1]
+    else:
+        grad_input, grad_weight, grad_field = _through_library(grad, input, weight, settings, *needed)
     if grad_field is None:
         grad_field = input.new_zeros(2 if needs_field else 0, dtype=torch.float64)
     return (
@@ -169,6 +199,29 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[T
         grad_weight if needs_weight and grad_weight is not None else input.new_empty(0),
         grad_field,
     )
+
+
+def _through_library(
+    grad: Tensor, input: Tensor, weight: Tensor, settings: Settings, *needed: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    route = _Route(input, weight, settings)
+    needs_input, needs_weight, needs_field = needed
+    channels_last = route.plan.samples or is_channels_last(input)
+    if needs_input or needs_field:
+        folded = _fold_weight(weight, *route.folding, channels_last)
+    else:  # Only its shape is read.
+        y, x = route.plan
+        shape = weight.shape[0], weight.shape[1] * route.plan.taps, y.width, x.width
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        folded = torch.empty(shape, dtype=weight.dtype, device=weight.device, memory_format=layout)
+    if route.plan.samples:
+        grad, input = _in_layout(grad, torch.channels_last), _in_layout(input, torch.channels_last)
+        grad_input, grad_folded, grad_field = _through_columns(route, grad, input, folded, *needed)
+    else:
+        arguments = *route.library_arguments(route.plan.y.padding), (needs_input, needs_weight, False)
+        (grad_input, grad_folded, _), grad_field = _convolution_backward(grad, input, folded, None, *arguments), None
+    grad_weight = _unfold_weight(grad_folded, weight, *route.folding).to(weight.dtype) if needs_weight else None
+    return grad_input, grad_weight, grad_field
 
 
 def _through_columns(

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fracconv.checks import MAX_SIDE
 from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, folded_radius
 
 # As kSampledAxis and kKeptAxis in csrc/conv/conv.h.
@@ -16,6 +18,11 @@ MAX_COLUMN_BYTES = 512 * 2**20
 # In multiply-adds on tensor cores: moving one element to or from memory, and one more launch.
 _ELEMENT_COST = 220
 _LAUNCH_COST = 1.5e9
+# A multiply-add in the fused kernel, against one in cuDNN.
+_FUSED_COST = 1.2
+
+Shape = tuple[int, ...]
+Field = tuple[float, float] | None  # None is a field that only the device knows.
 
 
 class Axis(NamedTuple):
@@ -52,27 +59,38 @@ def _choices(taps: int, field: float | None, stride: int) -> Iterator[Axis]:
     yield Axis(SAMPLED, taps, stride)
 
 
+def _cost(plan: Plan, input_shape: Shape, outputs_per_group: int, stride: tuple[int, int]) -> float:
+    """In multiply-adds on tensor cores."""
+    area = stride[0] * stride[1]
+    each = max(outputs_per_group, 32) * plan.taps * plan.y.width * plan.x.width
+    if not plan.samples:
+        return each * math.prod(input_shape) / area
+    # Columns are written, then read while the products run, which hides half of that.
+    moved = area + 1.5 * plan.taps * plan.y.stride * plan.x.stride
+    return (each + _ELEMENT_COST * moved) * math.prod(input_shape) / area + _LAUNCH_COST
+
+
 @functools.lru_cache(maxsize=4096)
-def plan_for(
-    input_shape: tuple[int, ...],
-    weight_shape: tuple[int, ...],
-    field: tuple[float, float] | None,
-    stride: tuple[int, int],
-    groups: int,
-) -> Plan:
-    """A `field` of None is one that only the device knows, which cannot be folded."""
+def plan_for(input_shape: Shape, weight_shape: Shape, field: Field, stride: tuple[int, int], groups: int) -> Plan:
+    stride = min(stride[0], input_shape[2]), min(stride[1], input_shape[3])
+    axes = (_choices(weight_shape[2 + axis], field and field[axis], stride[axis]) for axis in (0, 1))
+    plans = itertools.starmap(Plan, itertools.product(*axes))
+    return min(plans, key=lambda plan: _cost(plan, input_shape, weight_shape[0] // groups, stride))
+
+
+def fused_kernel_fits(input_shape: Shape, outputs: int, element_size: int) -> bool:
+    """The limits of csrc/conv/cuda_fused.cu, beyond 3 x 3 taps, stride 1 and one group."""
     batch, channels, height, width = input_shape
-    strides = min(stride[0], height), min(stride[1], width)
-    area = strides[0] * strides[1]
+    small_enough = width <= 256 and channels < 2**24 and batch * height * width * math.ceil(outputs / 96) <= MAX_SIDE
+    return small_enough and channels * element_size % 64 == 0 and outputs % 8 == 0
 
-    def cost(plan: Plan) -> float:
-        """Per output pixel and input channel."""
-        products = max(weight_shape[0] // groups, 32) * plan.taps * plan.y.width * plan.x.width
-        if not plan.samples:
-            return products
-        # Columns are written, then read while the products run, which hides half of that.
-        moved = area + 1.5 * plan.taps * plan.y.stride * plan.x.stride
-        return products + _ELEMENT_COST * moved + _LAUNCH_COST * area / (batch * channels * height * width)
 
-    axes = (_choices(weight_shape[2 + axis], field and field[axis], strides[axis]) for axis in (0, 1))
-    return min(itertools.starmap(Plan, itertools.product(*axes)), key=cost)
+@functools.lru_cache(maxsize=4096)
+def fused_kernel_wins(input_shape: Shape, outputs: int, field: Field, multiprocessors: int) -> bool:
+    batch, channels, height, width = input_shape
+    columns = 96 if -outputs % 96 < -outputs % 128 else 128
+    tiles = math.ceil(batch * height * math.ceil(width / 4) / 64) * math.ceil(outputs / columns)
+    rounds = math.ceil(tiles / multiprocessors)
+    fused = _FUSED_COST * rounds * multiprocessors * 256 * 9 * channels * columns
+    plan = plan_for(input_shape, (outputs, channels, 3, 3), field, (1, 1), 1)
+    return fused < _cost(plan, input_shape, outputs, (1, 1))

@@ -31,6 +31,10 @@ class Settings(NamedTuple):
         return (self.field_h, self.field_w) if self.field is None else self.field
 
     @property
+    def fixed_field(self) -> tuple[float, float] | None:
+        return (self.field_h, self.field_w) if self.field is None else None
+
+    @property
     def stride(self) -> tuple[int, int]:
         return self.stride_h, self.stride_w
 

@@ -19,6 +19,7 @@ PYBIND11_MODULE(_emulator, module) {
   });
   module.def("detach", [] { library.reset(); });
   module.def("run_only_outer_blocks", [](int64_t count) { device.outer_blocks = count; });
+  module.def("set_shared_bytes", [](int bytes) { device.shared_bytes = bytes; });
   module.def("launches", [] { return launches; });
   module.def("largest_grid", [] { return largest_grid; });
   module.def("misbehave", misbehave);

@@ -44,6 +44,7 @@ struct Thread {
 Thread threads[kMaxThreads];
 const std::function<void()>* thread_body;
 void* shared;
+size_t shared_bytes;
 std::map<void*, int> allowed_shared_bytes;
 std::string error;
 std::mutex one_grid_at_a_time;
@@ -112,7 +113,7 @@ bool is_launchable(const cudaLaunchConfig_t& config, void* kernel) {
   if (grid.x < 1 || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535) return refuse("too many or too few blocks");
   if (block.x < 1 || uint64_t{block.x} * block.y * block.z > kMaxThreads) return refuse("too many or too few threads");
   if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1) return refuse("the emulator has one axis");
-  if (config.dynamicSmemBytes > size_t(std::max(allowed_shared_bytes[kernel], 48 * 1024))) {
+  if (config.dynamicSmemBytes > size_t(std::clamp(allowed_shared_bytes[kernel], 48 * 1024, device.shared_bytes))) {
     return refuse("too much shared memory");
   }
   return config.stream == current_stream || refuse("not the current stream");
@@ -130,7 +131,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel, const std::
 
   // Exactly as large as asked for, so that ASan sees an overrun.
   constexpr std::align_val_t kAlignment{16};
-  shared = operator new(config.dynamicSmemBytes, kAlignment);
+  shared = operator new(shared_bytes = config.dynamicSmemBytes, kAlignment);
   for (int64_t turn = 0; turn < blocks && error.empty(); ++turn) {
     if (outer > 0 && turn == outer) turn = std::max(turn, blocks - outer);
     blockIdx.x = unsigned(in_order(turn, blocks));
@@ -166,6 +167,11 @@ uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance, int line) {
 void queue_copy(void* target, const void* source, size_t bytes) {
   if ((uintptr_t(target) | uintptr_t(source)) % bytes) fault("misaligned address");
   self().copies.push_back({target, source, bytes});
+}
+
+void check_shared(uint32_t address, size_t bytes) {
+  if (address % 16) fault("misaligned address");
+  if (address + bytes > shared_bytes) fault("past the end of shared memory");
 }
 
 void commit_copies() { self().committed = self().copies.size(); }

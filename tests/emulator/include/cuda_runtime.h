@@ -52,6 +52,7 @@ uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance, int line);
 void queue_copy(void* target, const void* source, size_t bytes);
 void commit_copies();
 void finish_copies();
+void check_shared(uint32_t address, size_t bytes);
 
 }  // namespace emulator
 
