@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tools.toolchain import Cuda, find_cuda, find_cxx, find_ninja, package_folder
+from tools.toolchain import Cuda, find_cuda, find_cxx, find_ninja, is_gcc, package_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
@@ -33,6 +33,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DFRACCONV_SANITIZE"]
 STRICT = ["-Wall", "-Werror", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
+# Lets GCC interleave SimAM's long chains of dependent operations, as Clang does anyway.
+GCC_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]
 HOST = ["-fPIC", "-fvisibility=hidden"]
 
 
@@ -102,8 +104,9 @@ def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] 
     for name, enable in INSTRUCTION_SETS.items():
         # Neither flag reorders arithmetic: they allow fused multiply-adds and vector square roots.
         maths = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
-        kernels = [CSRC / op / "cpu.cpp" for op in OPS]
-        library.add_cxx(kernels, [*maths, f"-DFRACCONV_ISA={name}", *enable], f".{name}")
+        for op in OPS:
+            tuning = GCC_INTERLEAVE if op == "simam" and is_gcc(cxx) else []
+            library.add_cxx([CSRC / op / "cpu.cpp"], [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable], f".{name}")
     return library.link(package / f"_cpu{SUFFIX}")
 
 

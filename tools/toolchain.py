@@ -20,6 +20,11 @@ def find_cxx() -> list[str] | None:
     return command if command and shutil.which(command[0]) else None
 
 
+def is_gcc(cxx: list[str]) -> bool:
+    version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=True)
+    return "Free Software Foundation" in version.stdout
+
+
 def find_ninja() -> str:
     # Beside the interpreter first: a virtual environment need not be activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])

@@ -93,7 +93,7 @@ void run_on(const Tensor& like, Kernel&& kernel) {
   CallContext context(like);
 #ifdef FRACCONV_CUDA
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
-  if (like.is_cuda()) guard.emplace(like.get_device_index());
+  if (like.is_cuda()) guard.emplace(like.get_device_index());  // Not so in the emulator.
   context.stream = current_stream(like);
   kernel(TargetTag<Target::cuda>{}, context);
 #else

@@ -98,19 +98,21 @@ struct Vec {
     return a;
   }
 
-  // For x up to 88. Below -87 it stays at exp(-87), the smallest normal result.
-  friend FRACCONV_INLINE Vec exp(Vec x) {
+  friend FRACCONV_INLINE Vec exp(Vec x) { return exp2(x * Real(kLog2E)); }
+
+  // In float, for x up to 127. Below -125 it stays at 2^-125, clear of the slow subnormals.
+  friend FRACCONV_INLINE Vec exp2(Vec x) {
     if constexpr (sizeof(Real) == 4) {
       // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
       const Vec rounder = 0x1.8p23f + 127;
-      const Vec power = larger(Vec(-87.f), x) * 1.44269504f, whole = power + rounder;
+      const Vec power = larger(Vec(-125.f), x), whole = power + rounder;
       const Vec r = power - (whole - rounder);
       // A minimax fit of 2^r on [-1/2, 1/2], within 1e-7.
       const Vec tail = (r * 0.00132647269f + 0.00967151266f) * r + 0.0555073374f;
       const Vec fraction = ((tail * r + 0.240222421f) * r + 0.693146978f) * r + 1.f;
       return fraction * Raw<float>(Raw<uint32_t>(whole.raw) << 23);
     } else {
-      for (int lane = 0; lane < kLanes<Real>; ++lane) x.raw[lane] = std::exp(x.raw[lane]);
+      for (int lane = 0; lane < kLanes<Real>; ++lane) x.raw[lane] = std::exp2(x.raw[lane]);
       return x;
     }
   }
@@ -288,6 +290,21 @@ FRACCONV_INLINE void each_vector(int64_t count, Body&& body) {
   int64_t offset = 0;
   for (; offset + kLanes<Real> <= count; offset += kLanes<Real>) body(offset, Whole{});
   if (offset < count) body(offset, Part{int(count - offset)});
+}
+
+// As each_vector, calling `use(offset, compute(offset, part), part)`. Four are computed before any is
+// used: one long chain of dependent operations would leave the processor mostly waiting.
+template <typename Real, typename Compute, typename Use>
+FRACCONV_INLINE void each_vector_overlapped(int64_t count, Compute compute, Use use) {
+  constexpr int lanes = kLanes<Real>;
+  int64_t done = 0;
+  for (; done + 4 * lanes <= count; done += 4 * lanes) {
+    const decltype(compute(0, Whole{})) results[] = {compute(done, Whole{}), compute(done + lanes, Whole{}),
+                                 compute(done + 2 * lanes, Whole{}), compute(done + 3 * lanes, Whole{})};
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) use(done + i * lanes, results[i], Whole{});
+  }
+  each_vector<Real>(count - done, [&](int64_t i, auto part) { use(done + i, compute(done + i, part), part); });
 }
 
 }  // namespace fracconv::FRACCONV_ISA

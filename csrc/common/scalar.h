@@ -112,9 +112,12 @@ FRACCONV_INLINE void store_as(void* data, DType dtype, int64_t index, double val
 FRACCONV_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 FRACCONV_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+constexpr double kLog2E = 1.4426950408889634;
+
 // The shared formulas are written with the names below. cpu_vector.h overloads them for SIMD
 // vectors, so one formula serves a CUDA thread and a CPU register.
 using std::exp;
+using std::exp2;
 using std::fabs;
 using std::log;
 using std::sqrt;
@@ -139,8 +142,8 @@ FRACCONV_INLINE auto is_finite(T x) {
 
 // Within a few units in the last place: one special-function instruction each on a GPU.
 template <typename T>
-FRACCONV_INLINE T quick_exp(T x) {
-  return exp(x);
+FRACCONV_INLINE T quick_exp2(T x) {
+  return exp2(x);
 }
 template <typename T>
 FRACCONV_INLINE T quick_reciprocal(T x) {
@@ -148,8 +151,8 @@ FRACCONV_INLINE T quick_reciprocal(T x) {
 }
 #ifdef __CUDA_ARCH__
 template <>
-FRACCONV_INLINE float quick_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+FRACCONV_INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 template <>

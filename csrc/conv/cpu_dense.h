@@ -38,10 +38,15 @@ struct DenseShape {
     };
   }
 
-  // Enough tiles to pay for streaming the weights past them, and few enough to stay in cache.
-  int64_t tiles_per_block(int64_t numbers_each, int64_t least) const {
-    const int64_t fitting = TUNE("L2", 256) * 1024 / (numbers_each * int64_t{sizeof(Real)});
-    return std::clamp<int64_t>(fitting / kTileRows * kTileRows, least, 96);
+  // Enough tiles to pay for streaming the weights past them, within a few megabytes.
+  static int64_t tiles_per_block(int64_t numbers_each) {
+    const int64_t fitting = (4 << 20) / (numbers_each * int64_t{sizeof(Real)});
+    return std::clamp<int64_t>(fitting / kTileRows * kTileRows, 2 * kTileRows, TileBlock::kMostTiles);
+  }
+  // Of `parts` near-equal blocks of `count` tiles.
+  static void select(TileBlock& block, int64_t count, int64_t parts, int64_t index) {
+    const int64_t first = cut(count, parts, index, kTileRows);
+    block.select(first, cut(count, parts, index + 1, kTileRows) - first);
   }
   int64_t multiply_adds(int64_t images) const {
     return images * params.groups * tiles_per_image * points * slots * inputs * std::max(outputs, kWidth);
@@ -100,7 +105,7 @@ class DenseForward : DenseShape<Real> {
   void convolve(const Staged<Real>& input, const Staged<Real>& output, int64_t images) const {
     const int64_t count = images * this->tiles_per_image, threads = this->threads_for(images);
     const int64_t sample_pitch = odd_pitch<Real>(points * slots * run_);
-    const int64_t most = this->tiles_per_block(sample_pitch + points * outputs, TUNE("FT", 24));
+    const int64_t most = this->tiles_per_block(sample_pitch + points * outputs);
     const int64_t sharers = ceil_div(threads, params.groups), full_blocks = ceil_div(count, most);
     const int64_t splits = full_blocks >= 2 * sharers ? 1 : std::min(panels_, ceil_div(sharers, full_blocks));
     const int64_t blocks = round_up(full_blocks, splits == 1 ? sharers : 1);
@@ -110,23 +115,24 @@ class DenseForward : DenseShape<Real> {
       const int64_t widest = ceil_div(panels_, splits) * kWidth, product_pitch = odd_pitch<Real>(points * widest);
       const Tiles<Real> tiles(this->plans, std::max(run_, widest));
       const Scratch<Real> samples(most * sample_pitch), products(most * product_pitch);
+      TileBlock block(this->plans);
       for (int64_t item = begin; item < end; ++item) {
-        const int64_t block = item % blocks, split = item / blocks % splits, group = item / blocks / splits;
-        const int64_t first = cut(count, blocks, block, kTileRows), size = cut(count, blocks, block + 1, kTileRows) - first;
+        const int64_t split = item / blocks % splits, group = item / blocks / splits;
+        Shape::select(block, count, blocks, item % blocks);
         const int64_t left = cut(outputs, splits, split, kWidth);
         const int64_t width = round_up(cut(outputs, splits, split + 1, kWidth) - left, kLanes<Real>);
-        for (int64_t t = 0; t < size; ++t) {
-          const Tile tile = tiles.at(first + t);
+        for (int64_t t = 0; t < block.size(); ++t) {
+          const Tile tile = block[t];
           tiles.gather(input.image(tile.image, group), input.pitch(), tile, &samples[t * sample_pitch], run_);
         }
-        for (int64_t point = 0; point < points && size > 0; ++point) {
-          multiply_point(&samples[point * slots * run_], sample_pitch, size,
+        for (int64_t point = 0; point < points; ++point) {
+          multiply_point(&samples[point * slots * run_], sample_pitch, block,
                          &packed_[group * group_size_ + (point * panels_ * kWidth + left) * slots * inputs],
                          &products[point * width], product_pitch, width);
         }
         const Real* bias = params.bias ? &bias_[group * panels_ * kWidth + left] : nullptr;
-        for (int64_t t = 0; t < size; ++t) {
-          const Tile tile = tiles.at(first + t);
+        for (int64_t t = 0; t < block.size(); ++t) {
+          const Tile tile = block[t];
           tiles.write_outputs(&products[t * product_pitch], width, tile, bias,
                               output.image(tile.image, group) + left, output.pitch());
         }
@@ -134,18 +140,23 @@ class DenseForward : DenseShape<Real> {
     });
   }
 
-  void multiply_point(const Real* samples, int64_t sample_pitch, int64_t rows, const Real* weights,
+  void multiply_point(const Real* samples, int64_t sample_pitch, const TileBlock& block, const Real* weights,
                       Real* products, int64_t product_pitch, int64_t width) const {
-    const int64_t slots_at_once = std::max<int64_t>(kMaxDepth / inputs, 1);
+    const int64_t slots_at_once = inputs < 48 ? kMaxDepth / inputs : 1;
     const int64_t depth = ceil_div(inputs, ceil_div(inputs, kMaxDepth));
-    for (int64_t left = 0; left < width; left += kWidth) {
-      for (int64_t slot = 0; slot < slots; slot += slots_at_once) {
-        for (int64_t c = 0; c < inputs; c += depth) {
-          const int64_t deep = std::min(depth, inputs - c), segments = std::min(slots_at_once, slots - slot);
-          multiply<Real>({samples + slot * run_ + c, sample_pitch, 1, run_, weights, kWidth, products + left,
-                          product_pitch, rows, width - left, deep, segments, slot + c > 0,
-                          weights + segments * deep * kWidth});
-          weights += segments * deep * kWidth;
+    const int64_t panel_size = slots * inputs * kWidth;
+    // The middle slot goes first and takes every row, so that all the products get written.
+    const int64_t passes = ceil_div(slots, slots_at_once);
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const int64_t slot = (pass + passes / 2) % passes * slots_at_once;
+      const int64_t segments = std::min(slots_at_once, slots - slot);
+      const auto [first, rows] = pass > 0 && segments == 1 ? block.rows_of(slot) : TileBlock::Rows{0, block.size()};
+      for (int64_t c = 0; c < inputs && rows > 0; c += depth) {
+        const Real* panel = weights + (slot * inputs + c) * kWidth;
+        for (int64_t left = 0; left < width; left += kWidth, panel += panel_size) {
+          multiply<Real>({samples + first * sample_pitch + slot * run_ + c, sample_pitch, 1, run_, panel, kWidth,
+                          products + first * product_pitch + left, product_pitch, rows, width - left,
+                          std::min(depth, inputs - c), segments, pass + c > 0, panel + panel_size});
         }
       }
     }
@@ -199,7 +210,7 @@ class DenseBackward : DenseShape<Real> {
     int64_t best = INT64_MAX;
     for (int64_t parts = 1; parts <= std::min(threads, panels_); ++parts) {
       const int64_t images = std::min(batch, threads / parts);
-      const int64_t time = (ceil_div(panels_, parts) * kWidth + TUNE("DUP", 24)) * (ceil_div(batch, images) * this->tiles_per_image + 48);
+      const int64_t time = (ceil_div(panels_, parts) * kWidth + 48) * (ceil_div(batch, images) * this->tiles_per_image + 48);
       if (time < best) best = time, channel_parts_ = parts, image_parts_ = images;
     }
   }
@@ -246,9 +257,10 @@ class DenseBackward : DenseShape<Real> {
     Staged<Real> grad_output(params.output, group * outputs, 1, outputs, round);
 
     const int64_t sample_pitch = odd_pitch<Real>(points * slots * run), product_pitch = odd_pitch<Real>(points * grad_run);
-    const int64_t most = this->tiles_per_block(sample_pitch + product_pitch, TUNE("BT", 48));
+    const int64_t most = this->tiles_per_block(sample_pitch + product_pitch);
     const Tiles<Real> tiles(this->plans, std::max(run, grad_run));
     const Scratch<Real> samples(most * sample_pitch), products(most * product_pitch);
+    TileBlock block(this->plans);
     for (int64_t first_image = begin; first_image < end; first_image += round) {
       const int64_t images = std::min(round, end - first_image), count = images * this->tiles_per_image;
       input.read(first_image, images);
@@ -256,21 +268,22 @@ class DenseBackward : DenseShape<Real> {
       grad_input.select(first_image, images);
       if (params.grad_input.data) grad_input.clear();
       const int64_t blocks = ceil_div(count, most);
-      for (int64_t block = 0; block < blocks; ++block) {
-        const int64_t first = cut(count, blocks, block, kTileRows), size = cut(count, blocks, block + 1, kTileRows) - first;
-        for (int64_t t = 0; t < size; ++t) {
-          const Tile tile = tiles.at(first + t);
+      for (int64_t index = 0; index < blocks; ++index) {
+        Shape::select(block, count, blocks, index);
+        for (int64_t t = 0; t < block.size(); ++t) {
+          const Tile tile = block[t];
           tiles.read_output_gradient(grad_output.image(tile.image), grad_output.pitch(), tile, &products[t * product_pitch], grad_run);
           if (needs_samples_) tiles.gather(input.image(tile.image), input.pitch(), tile, &samples[t * sample_pitch], run);
         }
         for (int64_t part = 0; part < points * panels * slots; ++part) {
           const int64_t point = part / slots / panels, column = part / slots % panels * kWidth, offset = part * outputs * kWidth;
-          multiply_panel(&products[point * grad_run], product_pitch, size,
-                         &samples[(point * slots + part % slots) * run + column], sample_pitch, run - column,
+          const auto [first, size] = block.rows_of(part % slots);
+          multiply_panel(&products[first * product_pitch + point * grad_run], product_pitch, size,
+                         &samples[first * sample_pitch + (point * slots + part % slots) * run + column], sample_pitch, run - column,
                          needs_spread_ ? &packed[offset] : nullptr, needs_samples_ ? &grad_packed[offset] : nullptr, blocks_in_stretch > 0);
         }
-        for (int64_t t = 0; t < size && needs_spread_; ++t) {
-          const Tile tile = tiles.at(first + t);
+        for (int64_t t = 0; t < block.size() && needs_spread_; ++t) {
+          const Tile tile = block[t];
           tiles.scatter(&samples[t * sample_pitch], run, tile,
                         params.grad_input.data ? grad_input.image(tile.image) : nullptr, grad_input.pitch(),
                         grad_field ? input.image(tile.image) : nullptr, input.pitch(), grad_field);

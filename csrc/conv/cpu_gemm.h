@@ -44,7 +44,7 @@ FRACCONV_INLINE void multiply_tile(const Product<Real>& product, int64_t first_r
   const Real* b = product.b;
   for (int64_t segment = 0; segment < product.segments; ++segment) {
     const Real* a = product.a + first_row * a_row + segment * product.a_segment;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int64_t k = product.depth; k > 0; --k, a += a_step, b += b_step) {
       Vec<Real> columns[kVectors];
 #pragma GCC unroll 4
@@ -63,9 +63,10 @@ FRACCONV_INLINE void multiply_tile(const Product<Real>& product, int64_t first_r
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      Real* target = c + row * c_row + v * lanes;
-      store(target, accumulate ? sums[row][v] + load(target) : sums[row][v]);
+      store(c + v * lanes, accumulate ? sums[row][v] + load(c + v * lanes) : sums[row][v]);
     }
+    c += c_row;
+    asm("" : "+r"(c));  // Or the compiler keeps every address of the tile on the stack.
   }
 }
 

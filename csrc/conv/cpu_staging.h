@@ -59,6 +59,36 @@ void transpose_block(const From* source, int64_t source_pitch, To* target, int64
   });
 }
 
+// Copies between outer[lane lane_stride + item item_stride], where one of the strides is 1, and
+// inner[item pitch + lane], whose lanes are padded with zeros to whole vectors.
+template <bool kReads, typename T, typename Real>
+void copy_lanes(T* outer, int64_t lane_stride, int64_t item_stride, Real* inner, int64_t pitch,
+                int64_t lanes, int64_t items) {
+  if (lane_stride == 1) {
+    for (int64_t item = 0; item < items; ++item, outer += item_stride, inner += pitch) {
+      each_vector<Real>(lanes, [&](int64_t lane, auto part) {
+        kReads ? store(inner + lane, load(outer + lane, part)) : store(outer + lane, load(inner + lane), part);
+      });
+    }
+  } else if constexpr (kReads) {
+    transpose_block<true>(outer, lane_stride, inner, pitch, lanes, items);
+  } else {
+    // A vector of lanes at a time, so that each of outer's runs is written in one go.
+    for (int64_t lane = 0; lane < lanes; lane += kLanes<Real>) {
+      transpose_block<false>(inner + lane, pitch, outer + lane * lane_stride, lane_stride, items,
+                             std::min<int64_t>(lanes - lane, kLanes<Real>));
+    }
+  }
+}
+
+// As with_dtype, among the element types that are computed in Real.
+template <typename Real, typename Body>
+void with_real_dtype(DType dtype, Body body) {
+  with_dtype(dtype, [&](auto element) {
+    if constexpr (std::is_same_v<RealOf<decltype(element)>, Real>) body(element);
+  });
+}
+
 // `groups` runs of `channels` channels each, from `first_channel` on, of up to `capacity` images.
 template <typename Real>
 class Staged {
@@ -109,40 +139,18 @@ class Staged {
     constexpr int64_t kSpan = 128;
     const int64_t pixels = map_.pixels(), spans = ceil_div(pixels, kSpan);
     const int64_t grain = grain_for(std::min(kSpan, pixels) * pitch_);
-    with_dtype(map_.dtype, [&](auto element) {
-      using T = decltype(element);
-      if constexpr (std::is_same_v<RealOf<T>, Real>) {
-        parallel_for(count_ * spans, grain, [&](int64_t begin, int64_t end) {
-          for (int64_t item = begin; item < end; ++item) {
-            const int64_t index = item / spans, first = item % spans * kSpan;
-            for (int64_t group = 0; group < groups_; ++group) {
-              T* outer = map_.as<T>() + map_.index(first_image_ + index, first_channel_ + group * channels_, first);
-              copy_span<kReads>(outer, image(index, group) + first * pitch_, std::min(kSpan, pixels - first));
-            }
+    with_real_dtype<Real>(map_.dtype, [&](auto element) {
+      parallel_for(count_ * spans, grain, [&](int64_t begin, int64_t end) {
+        for (int64_t item = begin; item < end; ++item) {
+          const int64_t index = item / spans, first = item % spans * kSpan;
+          for (int64_t group = 0; group < groups_; ++group) {
+            const int64_t start = map_.index(first_image_ + index, first_channel_ + group * channels_, first);
+            copy_lanes<kReads>(map_.as<decltype(element)>() + start, map_.channel_stride(), map_.pixel_stride(),
+                               image(index, group) + first * pitch_, pitch_, channels_, std::min(kSpan, pixels - first));
           }
-        });
-      }
-    });
-  }
-
-  template <bool kReads, typename T>
-  void copy_span(T* outer, Real* inner, int64_t count) const {
-    if (!map_.channels_last) {
-      if constexpr (kReads) transpose_block<true>(outer, map_.pixels(), inner, pitch_, channels_, count);
-      if constexpr (!kReads) {
-        // A vector of channels at a time, so that each plane is written in one run.
-        each_vector<Real>(channels_, [&](int64_t c, auto) {
-          transpose_block<false>(inner + c, pitch_, outer + c * map_.pixels(), map_.pixels(), count,
-                                 std::min<int64_t>(channels_ - c, kLanes<Real>));
-        });
-      }
-      return;
-    }
-    for (int64_t pixel = 0; pixel < count; ++pixel, outer += map_.channels, inner += pitch_) {
-      each_vector<Real>(channels_, [&](int64_t c, auto part) {
-        kReads ? store(inner + c, load(outer + c, part)) : store(outer + c, load(inner + c), part);
+        }
       });
-    }
+    });
   }
 
   Map map_;

@@ -81,6 +81,70 @@ struct Tile {
   int y, x;
 };
 
+// The tiles that are multiplied together, in order of x. A tap that falls off the map for the tiles
+// near one side then gives zeros in a run of rows at one end, which the products leave out.
+class TileBlock {
+ public:
+  static constexpr int kMostTiles = 96;
+  struct Rows {
+    int64_t first, count;
+  };
+
+  explicit TileBlock(const Plans& plans)
+      : y_(plans.y), x_(plans.x), y_rows_(y_.count()), x_rows_(x_.count()) {}
+
+  // Tiles are numbered along x, then y, then the images.
+  void select(int64_t first, int64_t count) {
+    const int64_t across = x_.tiles(), down = y_.tiles();
+    size_ = 0;
+    const auto add_columns = [&](int64_t begin, int64_t end) {
+      for (int64_t offset = begin; offset < end; ++offset) {
+        const int x = int((first + offset) % across);
+        const int64_t row = (first + offset) / across;
+        Tile tile{row / down, int(row % down), x};
+        for (int64_t index = offset; index < count; index += across) {
+          tiles_[size_++] = tile;
+          if (++tile.y == down) tile.y = 0, ++tile.image;
+        }
+      }
+    };
+    const int64_t columns = std::min(across, count), to_edge = std::min(across - first % across, columns);
+    add_columns(to_edge, columns), add_columns(0, to_edge);
+    find_rows(y_, &Tile::y, y_rows_), find_rows(x_, &Tile::x, x_rows_);
+  }
+
+  int64_t size() const { return size_; }
+  Tile operator[](int64_t index) const { return tiles_[index]; }
+
+  // Outside these rows, the samples in `slot` are zero.
+  Rows rows_of(int64_t slot) const {
+    const Rows y = y_rows_[slot / x_.slots()], x = x_rows_[slot % x_.slots()];
+    const int64_t first = std::max(y.first, x.first);
+    return {first, std::max<int64_t>(std::min(y.first + y.count, x.first + x.count) - first, 0)};
+  }
+
+ private:
+  void find_rows(const AxisPlan& plan, int Tile::* position, std::vector<Rows>& rows) const {
+    for (int slot = 0; slot < plan.slots(); ++slot) {
+      const auto is_outside = [&](int64_t row) {
+        const int centre = tiles_[row].*position * plan.step;
+        const int* offset = plan.samples[slot].offset;
+        return !plan.winograd && unsigned(centre + offset[0]) >= unsigned(plan.side) &&
+               unsigned(centre + offset[1]) >= unsigned(plan.side);
+      };
+      int64_t first = 0, end = size_;
+      while (first < end && is_outside(first)) ++first;
+      while (first < end && is_outside(end - 1)) --end;
+      rows[slot] = {first, end - first};
+    }
+  }
+
+  const AxisPlan &y_, &x_;
+  std::vector<Rows> y_rows_, x_rows_;
+  int64_t size_ = 0;
+  Tile tiles_[kMostTiles];
+};
+
 // A tile's samples are runs of channels stored as (point, slot), and its products as (point).
 template <typename Real>
 class Tiles {
@@ -92,11 +156,6 @@ class Tiles {
 
   static int64_t sample_index(const Plans& plans, int64_t i, int64_t j) {
     return sample_index(plans.y, plans.x, i, j);
-  }
-
-  Tile at(int64_t index) const {
-    const int64_t row = index / x_.tiles();
-    return {row / y_.tiles(), int(row % y_.tiles()), int(index % x_.tiles())};
   }
 
   void gather(const Real* image, int64_t pitch, Tile tile, Real* samples, int64_t length) const {

@@ -77,35 +77,32 @@ struct WeightBlock {
 
   int64_t run() const { return rows * width; }
 
-  // Calls `body(the weight's element, its index in the block)`.
-  template <typename Real, typename Body>
-  void each_element(const Map& weight, Body body) const {
-    with_dtype(weight.dtype, [&](auto element) {
-      using T = decltype(element);
-      if constexpr (std::is_same_v<RealOf<T>, Real>) {
-        const int64_t taps = weight.pixels(), tap_stride = weight.pixel_stride();
-        for (int64_t row = 0; row < rows; ++row) {
-          for (int64_t tap = 0; tap < taps; ++tap) {
-            T* outer = weight.as<T>() + first + row * row_stride + tap * tap_stride;
-            const int64_t inner = tap * run() + row * width, count = lanes, stride = lane_stride;
-#pragma GCC unroll 4
-            for (int64_t lane = 0; lane < count; ++lane) body(outer[lane * stride], inner + lane);
-          }
-        }
-      }
-    });
-  }
-
   template <typename Real>
   void read(const Map& weight, Real* block) const {
     if (lanes < width) std::fill_n(block, weight.pixels() * run(), Real(0));
-    each_element<Real>(weight, [=](auto& element, int64_t index) { block[index] = widen(element); });
+    copy<true>(weight, block);
+  }
+  template <typename Real>
+  void write(const Map& weight, Real* block) const {
+    copy<false>(weight, block);
   }
 
-  template <typename Real>
-  void write(const Map& weight, const Real* block) const {
-    each_element<Real>(weight, [=](auto& element, int64_t index) {
-      element = narrow<std::remove_reference_t<decltype(element)>>(block[index]);
+ private:
+  // In a dense weight, one of lanes, rows and taps is contiguous. Vectors run along that one.
+  template <bool kReads, typename Real>
+  void copy(const Map& weight, Real* block) const {
+    with_real_dtype<Real>(weight.dtype, [&](auto element) {
+      auto* outer = weight.as<decltype(element)>() + first;
+      const int64_t taps = weight.pixels(), tap_stride = weight.pixel_stride();
+      if (row_stride == 1 && lane_stride != 1) {
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          copy_lanes<kReads>(outer + tap * tap_stride, lane_stride, 1, block + tap * run(), width, lanes, rows);
+        }
+        return;
+      }
+      for (int64_t row = 0; row < rows; ++row) {
+        copy_lanes<kReads>(outer + row * row_stride, lane_stride, tap_stride, block + row * width, run(), lanes, taps);
+      }
     });
   }
 };

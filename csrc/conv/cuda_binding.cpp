@@ -89,6 +89,7 @@ Tensor unfold(Tensor grad_folded, Tensor weight, double field_h, double field_w,
               int64_t radius_w) {
   const Dense grad = dense(grad_folded, "grad_folded");
   require(weight.dim() == 4, "weight must have 4 dimensions, got shape ", ShapeOf{weight});
+  require_device(weight, "weight", grad_folded);
   const Dense grad_weight = dense_empty(grad_folded, shape_of(weight), is_channels_last(weight));
   FoldParams params = fold_params(grad_weight, field_h, field_w, {radius_h, radius_w});
   require_shape(grad_folded, "grad_folded", folded_shape(params));

@@ -4,8 +4,8 @@
 // Channels-last: a thread takes an image, or a run of its channels when images are few, with
 // vectors along the channels.
 //
-// Sums are taken over cache-sized blocks and then merged. For the variance each block is centred
-// on its own mean, since E[x^2] - E[x]^2 would cancel.
+// Sums are taken over cache-sized blocks and then merged. For the variance a block is centred
+// on its own mean wherever E[x^2] - E[x]^2 would cancel.
 #include <algorithm>
 
 #include "common/cpu_vector.h"
@@ -24,20 +24,6 @@ FRACCONV_INLINE void merge_moments(V& mean, V& squares, int64_t seen, V block_me
   squares += block_squares + gap * gap * (share * Real(seen));
 }
 
-// Sums `term(offset, coverage)` over [0, count), in four chains to hide the latency of addition.
-template <typename Real, typename Term>
-FRACCONV_INLINE Real sum_over(int64_t count, Term term) {
-  constexpr int lanes = kLanes<Real>;
-  Vec<Real> sums[4] = {Real(0), Real(0), Real(0), Real(0)};
-  int64_t done = 0;
-  for (; done + 4 * lanes <= count; done += 4 * lanes) {
-    for (int chain = 0; chain < 4; ++chain) sums[chain] += term(done + chain * lanes, Whole{});
-  }
-  each_vector<Real>(count - done,
-                    [&](int64_t i, auto part) { sums[0] += covered(term(done + i, part), part); });
-  return (sums[0] + sums[1] + (sums[2] + sums[3])).sum();
-}
-
 template <typename T>
 struct Planes {
   using Real = RealOf<T>;
@@ -46,27 +32,49 @@ struct Planes {
   // A full-precision result can hold the direct gradient between the sweeps, which saves an exp.
   static constexpr bool kKeepsDirect = std::is_same_v<T, Real>;
 
-  static void forward(const T* x, T* y, int64_t pixels, PlaneStats<Real>& stats, double e_lambda) {
+  // The sum of x - origin - centre and of its square, in several chains to hide their latency.
+  static FRACCONV_INLINE std::pair<Real, Real> sums_about(const T* x, int64_t count, V origin, V centre) {
+    constexpr int lanes = kLanes<Real>;
+    V sums[4] = {Real(0), Real(0), Real(0), Real(0)}, squares[4] = {Real(0), Real(0), Real(0), Real(0)};
+    const auto add = [&](int chain, V value) { sums[chain] += value, squares[chain] += value * value; };
+    int64_t done = 0;
+    for (; done + 4 * lanes <= count; done += 4 * lanes) {
+      for (int chain = 0; chain < 4; ++chain) add(chain, load(x + done + chain * lanes) - origin - centre);
+    }
+    each_vector<Real>(count - done, [&](int64_t i, auto part) {
+      add(0, covered(load(x + done + i, part) - origin - centre, part));
+    });
+    return {(sums[0] + sums[1] + (sums[2] + sums[3])).sum(),
+            (squares[0] + squares[1] + (squares[2] + squares[3])).sum()};
+  }
+
+  static FRACCONV_INLINE PlaneStats<Real> measure(const T* x, int64_t pixels, double e_lambda) {
     const V origin = widen(x[0]);
     double mean = 0, squares = 0;
     for (int64_t first = 0; first < pixels; first += kBlock) {
       const int64_t count = std::min(kBlock, pixels - first);
-      const auto shifted = [&](int64_t i, auto part) { return load(x + first + i, part) - origin; };
-      const Real block_mean = sum_over<Real>(count, shifted) / Real(count);
-      const Real block_squares = sum_over<Real>(count, [&](int64_t i, auto part) {
-        const V deviation = shifted(i, part) - block_mean;
-        return deviation * deviation;
-      });
+      auto [sum, block_squares] = sums_about(x + first, count, origin, Real(0));
+      const Real block_mean = sum * (1 / Real(count));
+      // One sweep does unless the subtraction would cancel more than three bits.
+      block_squares = 8 * sum * block_mean < 7 * block_squares
+                          ? block_squares - sum * block_mean
+                          : sums_about(x + first, count, origin, block_mean).second;
       merge_moments<double, double>(mean, squares, first, block_mean, block_squares, count);
     }
-    stats = {Real(mean), Real(sharpness_of(squares * variance_factor<double>(pixels), e_lambda))};
+    return {Real(mean), Real(sharpness_of(squares * variance_factor<double>(pixels), e_lambda))};
+  }
 
+  // `ahead` elements on is what will be measured next.
+  static FRACCONV_INLINE void apply(const T* x, T* y, int64_t pixels, PlaneStats<Real> stats, int64_t ahead) {
+    const V origin = widen(x[0]);
     const V centre = stats.mean, sharpness = stats.sharpness;
-    each_vector<Real>(pixels, [&](int64_t i, auto part) {
-      __builtin_prefetch(x + pixels + i);
-      const V value = load(x + i, part);
-      store(y + i, value * Gate<V>(value - origin - centre, sharpness).value, part);
-    });
+    each_vector_overlapped<Real>(
+        pixels,
+        [=](int64_t i, auto part) { return Gate<V>(load(x + i, part) - origin - centre, sharpness).value; },
+        [=](int64_t i, V gate, auto part) {
+          __builtin_prefetch(x + ahead + i);
+          store(y + i, load(x + i, part) * gate, part);
+        });
   }
 
   static void backward(const T* x, const T* dy, T* dx, int64_t pixels, PlaneStats<Real> stats) {
@@ -74,16 +82,20 @@ struct Planes {
     double pull_sum = 0, pull_moment = 0;
     for (int64_t first = 0; first < pixels; first += kBlock) {
       V sum = Real(0), moment = Real(0);
-      each_vector<Real>(std::min(kBlock, pixels - first), [&](int64_t offset, auto part) {
-        const int64_t i = first + offset;
-        const V value = load(x + i, part), grad = load(dy + i, part);
-        const V deviation = covered(value - origin - centre, part);
-        const Gate<V> gate(deviation, sharpness);
-        const V pull = pull_of(value, grad, deviation, gate);
-        sum += pull;
-        moment += pull * deviation;
-        if constexpr (kKeepsDirect) store(dx + i, direct_gradient(grad, pull, sharpness, gate), part);
-      });
+      const auto deviation_at = [=](int64_t i, auto part) {
+        return covered(load(x + first + i, part) - origin - centre, part);
+      };
+      each_vector_overlapped<Real>(
+          std::min(kBlock, pixels - first),
+          [=](int64_t i, auto part) { return Gate<V>(deviation_at(i, part), sharpness); },
+          [&](int64_t offset, Gate<V> gate, auto part) {
+            const int64_t i = first + offset;
+            const V grad = load(dy + i, part), deviation = deviation_at(offset, part);
+            const V pull = pull_of(load(x + i, part), grad, deviation, gate);
+            sum += pull;
+            moment += pull * deviation;
+            if constexpr (kKeepsDirect) store(dx + i, direct_gradient(grad, pull, sharpness, gate), part);
+          });
       pull_sum += sum.sum();
       pull_moment += moment.sum();
     }
@@ -162,11 +174,16 @@ class Channels {
       stats_[c] = {mean[c], sharpness[c]};
     }
 
-    T* y = result_;
-    each_element([=](int64_t i, int64_t c, auto part) {
-      const V value = load(x + i, part), deviation = value - load(origin + c) - load(mean + c);
-      store(y + i, value * Gate<V>(deviation, load(sharpness + c)).value, part);
-    });
+    for (int64_t row = 0; row < pixels_ * pitch; row += pitch) {
+      T* y = result_;
+      each_vector_overlapped<Real>(
+          count_,
+          [=](int64_t c, auto part) {
+            const V deviation = load(x + row + c, part) - load(origin + c) - load(mean + c);
+            return Gate<V>(deviation, load(sharpness + c)).value;
+          },
+          [=](int64_t c, V gate, auto part) { store(y + row + c, load(x + row + c, part) * gate, part); });
+    }
   }
 
   void backward(const T* dy) {
@@ -180,12 +197,14 @@ class Channels {
 
     const auto add_block = [&](int64_t first, int64_t rows, int64_t) {
       for (int64_t row = first; row < first + rows; ++row) {
-        each_vector<Real>(count_, [=](int64_t c, auto part) {
+        const auto deviation_at = [=](int64_t c, auto part) {
+          return load(x + row * pitch + c, part) - load(origin + c) - load(mean + c);
+        };
+        const auto gate_at = [=](int64_t c, auto part) { return Gate<V>(deviation_at(c, part), load(sharpness + c)); };
+        each_vector_overlapped<Real>(count_, gate_at, [=](int64_t c, Gate<V> gate, auto part) {
           const int64_t i = row * pitch + c;
-          const V value = load(x + i, part), grad = load(dy + i, part), sharp = load(sharpness + c);
-          const V deviation = value - load(origin + c) - load(mean + c);
-          const Gate<V> gate(deviation, sharp);
-          const V pull = pull_of(value, grad, deviation, gate);
+          const V grad = load(dy + i, part), sharp = load(sharpness + c), deviation = deviation_at(c, part);
+          const V pull = pull_of(load(x + i, part), grad, deviation, gate);
           store(stretch_sums + c, load(stretch_sums + c) + pull);
           store(stretch_moments + c, load(stretch_moments + c) + pull * deviation);
           if constexpr (Planes<T>::kKeepsDirect) {
@@ -265,13 +284,21 @@ void run_contiguous(const SimamParams& params) {
   const int64_t pixels = params.input.pixels();
   auto* stats = static_cast<PlaneStats<RealOf<T>>*>(params.stats);
   parallel_for(params.input.size() / pixels, grain_for(pixels), [&](int64_t begin, int64_t end) {
-    for (int64_t plane = begin; plane < end; ++plane) {
-      const T* x = params.input.as<T>() + plane * pixels;
-      T* result = params.result.as<T>() + plane * pixels;
-      if (const T* dy = params.grad_output.as<T>()) {
-        Planes<T>::backward(x, dy + plane * pixels, result, pixels, stats[plane]);
-      } else {
-        Planes<T>::forward(x, result, pixels, stats[plane], params.e_lambda);
+    const T *x = params.input.as<T>(), *dy = params.grad_output.as<T>();
+    T* result = params.result.as<T>();
+    for (int64_t plane = begin; dy && plane < end; ++plane) {
+      const int64_t start = plane * pixels;
+      Planes<T>::backward(x + start, dy + start, result + start, pixels, stats[plane]);
+    }
+    // Small planes are measured several at a time, so that one's divisions overlap the next's sums.
+    const int64_t at_once = ceil_div(1024, pixels);
+    for (int64_t first = begin; !dy && first < end; first += at_once) {
+      const int64_t last = std::min(first + at_once, end);
+      for (int64_t plane = first; plane < last; ++plane) {
+        stats[plane] = Planes<T>::measure(x + plane * pixels, pixels, params.e_lambda);
+      }
+      for (int64_t plane = first; plane < last; ++plane) {
+        Planes<T>::apply(x + plane * pixels, result + plane * pixels, pixels, stats[plane], at_once * pixels);
       }
     }
   });

@@ -41,7 +41,7 @@ struct Gate {
   V value, slope;  // sigmoid(z) and its derivative, at z = d^2 sharpness + 1/2
 
   FRACCONV_INLINE Gate(V deviation, V sharpness) {
-    const V odds = quick_exp(V(-0.5f) - deviation * sharpness * deviation);
+    const V odds = quick_exp2(V(-0.5 * kLog2E) - deviation * deviation * (sharpness * V(kLog2E)));
     value = quick_reciprocal(V(1) + odds);
     slope = odds * value * value;
   }
