@@ -15,8 +15,12 @@ class BuildNative(build_ext):
         if self.inplace or self.editable_mode:
             native.build(native.ROOT / "build", native.ROOT / "fracconv")
         else:
-            native.build(Path(self.build_temp).resolve(), Path(self.build_lib).resolve() / "fracconv")
+            native.build(
+                Path(self.build_temp).resolve(), Path(self.build_lib).resolve() / "fracconv"
+            )
 
 
 # The placeholder makes setuptools run the command, and tag the wheel for this platform.
-setup(ext_modules=[Extension("fracconv._cpu", [], optional=True)], cmdclass={"build_ext": BuildNative})
+setup(
+    ext_modules=[Extension("fracconv._cpu", [], optional=True)], cmdclass={"build_ext": BuildNative}
+)

@@ -13,17 +13,31 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Race fracconv against the alternatives.")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Race fracconv against the alternatives."
+    )
     parser.add_argument("op", nargs="?", choices=list(OPS), help="default: all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: float32, and on a GPU bfloat16 too")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, help="default: float32, and on a GPU bfloat16 too"
+    )
     parser.add_argument("--quick", action="store_true", help="a few shapes, and no torch.compile")
-    parser.add_argument("--check-only", action="store_true", help="compare the results, and time nothing")
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the JSON and the plot")
+    parser.add_argument(
+        "--check-only", action="store_true", help="compare the results, and time nothing"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("results"), help="folder for the JSON and the plot"
+    )
     arguments = parser.parse_args()
     kind, _, index = arguments.device.partition(":")
-    if not (arguments.device == "cpu" or (kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count())))):
-        parser.error(f"--device must be cpu or one of the {torch.cuda.device_count()} GPUs that torch sees, got {arguments.device}")
+    if not (
+        arguments.device == "cpu"
+        or (kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count())))
+    ):
+        parser.error(
+            f"--device must be cpu or one of the {torch.cuda.device_count()} GPUs that torch "
+            f"sees, got {arguments.device}"
+        )
     return arguments
 
 
@@ -34,7 +48,10 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(device.index or 0)
         torch.backends.cudnn.benchmark = True
-    dtypes = [getattr(torch, name) for name in ([arguments.dtype] if arguments.dtype else DTYPES[: 1 + on_gpu])]
+    dtypes = [
+        getattr(torch, name)
+        for name in ([arguments.dtype] if arguments.dtype else DTYPES[: 1 + on_gpu])
+    ]
     seconds = 0.02 if on_gpu else 0.1 if arguments.quick else 0.4
     console, facts = Console(width=None if Console().is_terminal else 160), report.hardware(device)
     console.print(", ".join(f"{name}: {value}" for name, value in facts.items()), highlight=False)

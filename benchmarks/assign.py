@@ -1,6 +1,7 @@
 """Dynamic-k assignment against YOLOX's own loop, if the pixeltable-yolox package is installed."""
 
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -32,14 +33,21 @@ def yolox_loop(scene: Scene) -> Callable[[], Results]:
     """Only the calls of get_assignments are timed. Its inputs are converted beforehand."""
     from yolox.models.yolo_head import YoloxHead
 
+    warnings.filterwarnings("ignore", category=FutureWarning, module="yolox")
     head = YoloxHead(scene.cls_logits.shape[2], width=1 / 64)
-    truth, boxes, labels = _centred(scene.gt_boxes), _centred(scene.pred_boxes), scene.gt_labels.float()
+    truth, boxes, labels = (
+        _centred(scene.gt_boxes),
+        _centred(scene.pred_boxes),
+        scene.gt_labels.float(),
+    )
     grid = scene.strides[None], *(scene.points.T / scene.strides - 0.5).contiguous()[:, None]
     logits = scene.cls_logits, scene.obj_logits[..., None]
 
     def run() -> Results:
         found = [
-            head.get_assignments(image, truth.shape[1], truth[image], labels[image], boxes[image], *grid, *logits)
+            head.get_assignments(
+                image, truth.shape[1], truth[image], labels[image], boxes[image], *grid, *logits
+            )
             for image in range(len(truth))
         ]
         return [tensor for _, positives, _, rows, _ in found for tensor in (positives, rows)]
@@ -50,7 +58,9 @@ def yolox_loop(scene: Scene) -> Callable[[], Results]:
 def _agree(ours: Results, theirs: Results) -> bool:
     gt_index = theirs[0]
     if gt_index.dtype == torch.bool:
-        gt_index = torch.full_like(ours[0], -1).masked_scatter(torch.stack(list(theirs[::2])), torch.cat(list(theirs[1::2])))
+        gt_index = torch.full_like(ours[0], -1).masked_scatter(
+            torch.stack(list(theirs[::2])), torch.cat(list(theirs[1::2]))
+        )
     # YOLOX adds 1e6 to some float32 costs, and so breaks a few near-ties the other way.
     return bool((gt_index != ours[0]).sum() <= 0.01 * (ours[0] >= 0).sum())
 
@@ -63,6 +73,10 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
         if importlib.util.find_spec("yolox"):
             contenders.append(Contender("YOLOX", yolox_loop(scene), capturable=False))
         else:
-            contenders.append(Contender("our fallback", partial(reference.dynamic_k_assign, *scene), capturable=False))
+            contenders.append(
+                Contender(
+                    "our fallback", partial(reference.dynamic_k_assign, *scene), capturable=False
+                )
+            )
         label = f"{batch} images, {len(scene.points)} predictions, {boxes} boxes, {classes} classes"
         yield Case("assign", label, "forward", contenders, _agree)

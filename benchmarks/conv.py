@@ -40,16 +40,28 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
             OURS: (partial(frac_conv2d, field=field), OURS),
             "fold": (pytorch_route(field, "", x), "best PyTorch"),
         }
-        for axes in ("x", "y", "yx"):
+        # Every field here is wider than tall or narrow both ways, and a GPU run has to stay short.
+        for axes in ("x", "yx") if on_gpu else ("x", "y", "yx"):
             routes[f"interpolate {axes}"] = pytorch_route(field, axes, x), "best PyTorch"
         routes["deform_conv2d"] = deformable(field, x), "deform_conv2d"
-        label = f"{' x '.join(map(str, shape))}, field {field}, {'NHWC' if layout == LAST else 'NCHW'}"
+        label = (
+            f"{' x '.join(map(str, shape))}, field {field}, {'NHWC' if layout == LAST else 'NCHW'}"
+        )
         for mode, products, upstream in (("forward", 1, None), ("forward + backward", 3, grad)):
             contenders = [
-                Contender(name, passes(route, [x, weight], upstream), against) for name, (route, against) in routes.items()
+                Contender(name, passes(route, [x, weight], upstream), against)
+                for name, (route, against) in routes.items()
             ]
             plain = passes(partial(F.conv2d, padding=1), [x, weight], upstream)
             contenders.append(Contender("plain 3 x 3", plain, yardstick=True))
             # TF32, which cuDNN uses by default, rounds about as float16 does.
             agree = close_to(2e-2 if dtype.itemsize == 2 else 2e-3 if on_gpu else 1e-4)
-            yield Case("conv", label, mode, contenders, agree, products * 18 * channels * x.numel() / 1e12, "TFLOP/s")
+            yield Case(
+                "conv",
+                label,
+                mode,
+                contenders,
+                agree,
+                products * 18 * channels * x.numel() / 1e12,
+                "TFLOP/s",
+            )

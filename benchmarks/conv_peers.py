@@ -36,7 +36,10 @@ def _interpolated(x: Tensor, dim: int, field: float) -> Tensor:
 
 def pytorch_route(field: tuple[float, float], interpolate: str, like: Tensor) -> Convolution:
     """Interpolates the axes named in `interpolate` ("", "x", "y" or "yx") and folds the others."""
-    along_y, along_x = (torch.eye(3) if axis in interpolate else _tent(side) for axis, side in zip("yx", field, strict=True))
+    along_y, along_x = (
+        torch.eye(3) if axis in interpolate else _tent(side)
+        for axis, side in zip("yx", field, strict=True)
+    )
     # Rows are (pixel y, pixel x, slot x, slot y): a channels-last kernel, in one product.
     mixing = torch.einsum("ai,bj->ijab", along_y, along_x)
     height = 1 if "y" in interpolate else along_y.shape[1]

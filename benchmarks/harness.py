@@ -71,19 +71,25 @@ class Race:
         fastest: dict[str, float] = {}
         for name, timing in self.timings.items():
             if name != OURS:
-                fastest[timing.against] = min(timing.median_ms, fastest.get(timing.against, timing.median_ms))
+                fastest[timing.against] = min(
+                    timing.median_ms, fastest.get(timing.against, timing.median_ms)
+                )
         return {against: ms / self.timings[OURS].median_ms for against, ms in fastest.items()}
 
 
 def close_to(tolerance: float) -> Callable[[Results, Results], bool]:
     def agree(ours: Results, theirs: Results) -> bool:
-        pairs = ((a.detach().float(), b.detach().float()) for a, b in zip(ours, theirs, strict=True))
+        pairs = (
+            (a.detach().float(), b.detach().float()) for a, b in zip(ours, theirs, strict=True)
+        )
         return all(bool((a - b).norm() <= tolerance * b.norm()) for a, b in pairs)
 
     return agree
 
 
-def passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None) -> Callable[[], Results]:
+def passes(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None
+) -> Callable[[], Results]:
     """The forward pass alone, or with `grad` the backward pass too."""
     if grad is None:
         return lambda: [function(*inputs)]
@@ -104,24 +110,45 @@ def check(case: Case) -> None:
             raise AssertionError(f"{case.op} {case.shape} {case.mode}: {contender.name} disagrees")
 
 
-def race(case: Case, device: torch.device, dtype: torch.dtype, seconds: float, graphs: bool = False) -> Race:
+def race(
+    case: Case, device: torch.device, dtype: torch.dtype, seconds: float, graphs: bool = False
+) -> Race:
     """Gives each contender about `seconds`, over five turns."""
     turns = 5
     clock = _cuda_ms if device.type == "cuda" else _cpu_ms
     # One that cannot be captured runs as it is: that is what its users get.
     runs = [_captured(c.run) if graphs and c.capturable else c.run for c in case.contenders]
-    repeats = [max(1, min(int(seconds * 1e3 / turns / min(clock(run, 2))), 40 if device.type == "cuda" else 400)) for run in runs]
+    repeats = [
+        max(
+            1,
+            min(
+                int(seconds * 1e3 / turns / min(clock(run, 2))),
+                40 if device.type == "cuda" else 400,
+            ),
+        )
+        for run in runs
+    ]
     samples: list[list[float]] = [[] for _ in runs]
     for _ in range(turns):
         for run, count, times in zip(runs, repeats, samples, strict=True):
             # The first run after another contender's finds cold caches and is left out.
             times += clock(run, count + 1)[1:] if count > 1 else clock(run, 1)
 
-    result = Race(case.op, case.shape, case.mode, str(dtype).removeprefix("torch."), graphs, case.work, case.unit)
+    result = Race(
+        case.op,
+        case.shape,
+        case.mode,
+        str(dtype).removeprefix("torch."),
+        graphs,
+        case.work,
+        case.unit,
+    )
     for contender, times in zip(case.contenders, samples, strict=True):
         low, median, high = statistics.quantiles(times, n=4, method="inclusive")
         peak = None if graphs else peak_mb(contender.run, device)
-        result.timings[contender.name] = Timing(contender.against or contender.name, median, (low, high), len(times), peak)
+        result.timings[contender.name] = Timing(
+            contender.against or contender.name, median, (low, high), len(times), peak
+        )
     return result
 
 

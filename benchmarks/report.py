@@ -21,10 +21,18 @@ from fracconv import backend, extensions
 def hardware(device: torch.device) -> dict[str, str]:
     facts = {"torch": str(torch.__version__), "backend": backend(device)}
     if device.type == "cuda":
-        return {"device": torch.cuda.get_device_name(device), **facts, "cudnn": str(torch.backends.cudnn.version())}
+        return {
+            "device": torch.cuda.get_device_name(device),
+            **facts,
+            "cudnn": str(torch.backends.cudnn.version()),
+        }
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    facts = {"device": names[0] if names else platform.machine(), "threads": str(torch.get_num_threads()), **facts}
+    facts = {
+        "device": names[0] if names else platform.machine(),
+        "threads": str(torch.get_num_threads()),
+        **facts,
+    }
     module = extensions.load("cpu").module
     return {**facts, "instruction set": module.instruction_set()} if module else facts
 
@@ -32,7 +40,9 @@ def hardware(device: torch.device) -> dict[str, str]:
 def _grouped(races: list[Race]) -> dict[str, list[Race]]:
     groups = defaultdict(list)
     for race in races:
-        groups[f"{race.op}, {race.dtype}, {race.mode}{', CUDA graphs' if race.graphs else ''}"].append(race)
+        groups[
+            f"{race.op}, {race.dtype}, {race.mode}{', CUDA graphs' if race.graphs else ''}"
+        ].append(race)
     return groups
 
 
@@ -40,7 +50,12 @@ def print_tables(races: list[Race], console: Console) -> None:
     for title, group in _grouped(races).items():
         speedups = [race.speedups() for race in group]
         peers, unit = list(speedups[0]), group[0].unit
-        table = Table("shape", title=f"{title}: speed-up over each alternative", title_justify="left", box=box.SIMPLE_HEAD)
+        table = Table(
+            "shape",
+            title=f"{title}: speed-up over each alternative",
+            title_justify="left",
+            box=box.SIMPLE_HEAD,
+        )
         for heading in ("ms", "spread", unit, "peak MB", *peers):
             table.add_column(heading, justify="right")
         for race, ratios in zip(group, speedups, strict=True):
@@ -54,7 +69,12 @@ def print_tables(races: list[Race], console: Console) -> None:
                 *(f"{ratios[peer]:.2f}x" for peer in peers),
             )
         for label, summary in (("geometric mean", statistics.geometric_mean), ("lowest", min)):
-            table.add_row(label, *[""] * 4, *(f"{summary([row[peer] for row in speedups]):.2f}x" for peer in peers), style="bold")
+            table.add_row(
+                label,
+                *[""] * 4,
+                *(f"{summary([row[peer] for row in speedups]):.2f}x" for peer in peers),
+                style="bold",
+            )
         console.print(table)
 
 
@@ -77,6 +97,11 @@ def save_plot(races: list[Race], facts: dict[str, str], path: Path) -> None:
     for row, ratios in enumerate(rows.values()):
         axes.plot(ratios, [row] * len(ratios), ".", color="#08519c")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="fracconv's speed-up (dots: shapes; bar: geometric mean)", title=facts["device"], ylim=(len(rows) - 0.5, -0.5))
+    axes.set(
+        xscale="log",
+        xlabel="fracconv's speed-up (dots: shapes; bar: geometric mean)",
+        title=facts["device"],
+        ylim=(len(rows) - 0.5, -0.5),
+    )
     axes.xaxis.set_major_formatter("{x:g}x")
     figure.savefig(path, dpi=110)

@@ -38,7 +38,9 @@ def make_scene(
         torch.cartesian_prod(torch.arange(size[0] // step), torch.arange(size[1] // step)).flip(1)
         for step in levels
     ]
-    strides = torch.cat([torch.full((len(grid),), float(step)) for grid, step in zip(grids, levels, strict=True)])
+    strides = torch.cat(
+        [torch.full((len(grid),), float(step)) for grid, step in zip(grids, levels, strict=True)]
+    )
     points = (torch.cat(grids) + 0.5) * strides[:, None]
 
     centres = torch.rand(batch, boxes, 2, generator=generator) * torch.tensor(size[::-1])
@@ -49,9 +51,14 @@ def make_scene(
     head = torch.randn(batch, len(points), 5 + classes, generator=generator)
     head[:, :, 4:] = head[:, :, 4:] * 1.5 - 3
     for image in range(batch if boxes else 0):
-        nearest = torch.cat([torch.cdist(part, centres[image]).argmin(1) for part in points.split(8192)])
+        nearest = torch.cat(
+            [torch.cdist(part, centres[image]).argmin(1) for part in points.split(8192)]
+        )
         noise = head[image, :, :4] * halves[image, nearest].repeat(1, 2) * 0.4
         head[image, :, :4] = gt_boxes[image, nearest] + noise
     head = head.to(device, dtype)
-    geometry = (tensor.to(device, torch.promote_types(dtype, torch.float32)) for tensor in (points, strides, gt_boxes))
+    geometry = (
+        tensor.to(device, torch.promote_types(dtype, torch.float32))
+        for tensor in (points, strides, gt_boxes)
+    )
     return Scene(head[:, :, :4], head[:, :, 5:], head[:, :, 4], *geometry, gt_labels.to(device))  # type: ignore[call-arg]

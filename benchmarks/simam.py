@@ -1,6 +1,6 @@
 """SimAM at the shapes of YOLO necks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,8 +23,11 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
     for channels, side in PLANES[:1] if quick else PLANES:
         for name, layout in LAYOUTS.items():
             shape = batch, channels, side, side
-            x, grad = (torch.randn(shape, device=device, dtype=dtype).to(memory_format=layout) for _ in range(2))
-            functions = {OURS: simam, "eager": formula}
+            x, grad = (
+                torch.randn(shape, device=device, dtype=dtype).to(memory_format=layout)
+                for _ in range(2)
+            )
+            functions: dict[str, Callable[[Tensor], Tensor]] = {OURS: simam, "eager": formula}
             if not quick:  # Compiling takes several seconds a shape.
                 torch.compiler.reset()
                 functions["torch.compile"] = torch.compile(formula, dynamic=False, fullgraph=True)
@@ -34,8 +37,13 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
                 ("forward + backward", grad, 5, lambda x=x, grad=grad: [x.clone(), x + grad]),
             )
             for mode, upstream, tensors, copy in limits:
-                contenders = [Contender(label, passes(function, [x], upstream)) for label, function in functions.items()]
+                contenders = [
+                    Contender(label, passes(function, [x], upstream))
+                    for label, function in functions.items()
+                ]
                 contenders.append(Contender("copy", copy, yardstick=True))
                 agree = close_to(2e-2 if dtype.itemsize == 2 else 1e-5)
                 label = f"{' x '.join(map(str, shape))}, {name}"
-                yield Case("simam", label, mode, contenders, agree, tensors * x.nbytes / 1e9, "GB/s")
+                yield Case(
+                    "simam", label, mode, contenders, agree, tensors * x.nbytes / 1e9, "GB/s"
+                )

@@ -36,7 +36,10 @@ def read_boxes(path: Path) -> Tensor:
             if not all(-0.1 <= value <= 1.1 for value in (x, y, width, height)):
                 raise ValueError
         except ValueError:
-            sys.exit(f"{path}, line {number}: expected 'class x y width height' in fractions of the image, got {line!r}")
+            sys.exit(
+                f"{path}, line {number}: expected 'class x y width height' in fractions of the "
+                f"image, got {line!r}"
+            )
         boxes.append(ops.box_convert(torch.tensor([[x, y, width, height]]), "cxcywh", "xyxy"))
     return torch.cat(boxes)
 
@@ -49,7 +52,9 @@ def read_split(folder: Path, split: str) -> list[Sample]:
             if upright.mode.startswith(("I", "F")):
                 sys.exit(f"{path}: this example reads 8-bit images only, got mode {upright.mode}")
             image = ImageOps.contain(upright.convert("RGB"), (SIZE, SIZE))
-            boxes = read_boxes(folder / "labels" / split / f"{path.stem}.txt") * torch.tensor(image.size * 2)
+            boxes = read_boxes(folder / "labels" / split / f"{path.stem}.txt") * torch.tensor(
+                image.size * 2
+            )
             samples.append((pil_to_tensor(image.crop((0, 0, SIZE, SIZE))), boxes))
     if not any(len(boxes) for _, boxes in samples):
         sys.exit(f"found no labelled images in {folder / 'images' / split}")
@@ -57,7 +62,9 @@ def read_split(folder: Path, split: str) -> list[Sample]:
 
 
 def block(inputs: int, outputs: int, stride: int = 1, field: float | None = None) -> nn.Module:
-    conv = FracConv2d(inputs, outputs, 3, stride, field=field, learn_field=field is not None, bias=False)
+    conv = FracConv2d(
+        inputs, outputs, 3, stride, field=field, learn_field=field is not None, bias=False
+    )
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.SiLU())
 
 
@@ -66,7 +73,9 @@ class Detector(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(block(3, 16, 2), block(16, 32, 2), block(32, 48, 2), SimAM(e_lambda=0.1))
+        self.stem = nn.Sequential(
+            block(3, 16, 2), block(16, 32, 2), block(32, 48, 2), SimAM(e_lambda=0.1)
+        )
         self.context = nn.ModuleList(block(48, 48, field=field) for field in (3, 5, 7, 3))
         self.predictor = nn.Conv2d(48, 5, 1)
         cells = (torch.arange(SIZE // STRIDE) + 0.5) * STRIDE
@@ -78,22 +87,33 @@ class Detector(nn.Module):
         for layer in self.context:
             features = features + layer(features)
         raw = self.predictor(features).flatten(2).mT
-        centres, halves = self.points + raw[..., :2] * STRIDE, raw[..., 2:4].clamp(max=4).exp() * STRIDE
+        centres, halves = (
+            self.points + raw[..., :2] * STRIDE,
+            raw[..., 2:4].clamp(max=4).exp() * STRIDE,
+        )
         return torch.cat([centres - halves, centres + halves], 2), raw[..., 4:] - 4.6
 
 
 def loss_on(model: Detector, batch: list[Sample]) -> Tensor:
     images = torch.stack([image for image, _ in batch])
-    truth = nn.utils.rnn.pad_sequence([boxes for _, boxes in batch], batch_first=True, padding_value=math.nan)
+    truth = nn.utils.rnn.pad_sequence(
+        [boxes for _, boxes in batch], batch_first=True, padding_value=math.nan
+    )
     if torch.rand(()) < 0.5:
-        images, truth = images.flip(3), truth[..., [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1]) + torch.tensor([SIZE, 0, SIZE, 0])
+        images, truth = (
+            images.flip(3),
+            truth[..., [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
+            + torch.tensor([SIZE, 0, SIZE, 0]),
+        )
     labels = -truth[..., 0].isnan().long()  # Class 0, or -1 for padding.
     boxes, logits = model(images)
     strides = torch.full((len(model.points),), float(STRIDE))
     gt_index, iou = dynamic_k_assign(boxes, logits, None, model.points, strides, truth, labels)
 
     image, cell = torch.where(gt_index >= 0)
-    box_loss = ops.generalized_box_iou_loss(boxes[image, cell], truth[image, gt_index[image, cell]], "sum")
+    box_loss = ops.generalized_box_iou_loss(
+        boxes[image, cell], truth[image, gt_index[image, cell]], "sum"
+    )
     score_loss = F.binary_cross_entropy_with_logits(logits[..., 0], iou, reduction="sum")
     loss: Tensor = (3 * box_loss + score_loss) / max(len(cell), 1)
     return loss
@@ -104,7 +124,8 @@ def train(model: Detector, samples: list[Sample], seconds: float) -> None:
     others = [value for name, value in model.named_parameters() if not name.endswith("field")]
     # Fields are in pixels, so they take larger steps, and decay would only shrink them.
     rates = 4e-3, 2e-2
-    optimizer = torch.optim.AdamW([{"params": others}, {"params": fields, "weight_decay": 0}])
+    optimizer = torch.optim.AdamW(others)
+    optimizer.add_param_group({"params": fields, "weight_decay": 0})
     start, losses, reports = time.monotonic(), [], 0
     while reports < 8:
         progress = (time.monotonic() - start) / seconds
@@ -117,7 +138,9 @@ def train(model: Detector, samples: list[Sample], seconds: float) -> None:
         losses.append(loss.item())
         if progress * 8 >= reports + 1:
             sides = "  ".join("{:.2f} x {:.2f}".format(*field.tolist()) for field in fields)
-            print(f"{progress:4.0%}  loss {sum(losses) / len(losses):.3f}  fields {sides}", flush=True)
+            print(
+                f"{progress:4.0%}  loss {sum(losses) / len(losses):.3f}  fields {sides}", flush=True
+            )
             losses, reports = [], reports + 1
 
 
@@ -130,13 +153,19 @@ def draw(model: Detector, samples: list[Sample], path: Path) -> None:
         sure = logits[:, 0].sigmoid() > 0.3
         found = boxes[sure][ops.nms(boxes[sure], logits[sure, 0], 0.3)]
         colours = ["lime"] * len(truth) + ["red"] * len(found)
-        pictures.append(utils.draw_bounding_boxes(image, torch.cat([truth, found]), colors=colours) if colours else image)
+        pictures.append(
+            utils.draw_bounding_boxes(image, torch.cat([truth, found]), colors=colours)
+            if colours
+            else image
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     to_pil_image(utils.make_grid(pictures, nrow=4, pad_value=255)).save(path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("data", type=Path)
     parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument("--out", type=Path, default=Path("results/ships.png"))

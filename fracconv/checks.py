@@ -26,7 +26,11 @@ def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] = FLOATS) 
 
 
 def check_beside(
-    name: str, value: Any, device: torch.device, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
+    name: str,
+    value: Any,
+    device: torch.device,
+    shape: Sequence[int],
+    dtypes: Sequence[torch.dtype] = FLOATS,
 ) -> None:
     check_tensor(name, value, dtypes)
     if value.device != device:
@@ -48,9 +52,10 @@ def positive_integer(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
             raise TypeError(f"{name} must be an integer, got {value!r}")
         value = int(value)
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
-    return value
+    number: int = value
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, got {number}")
+    return number
 
 
 def _pair(name: str, value: Any) -> Sequence[Any]:
@@ -91,7 +96,12 @@ def autocast_conv(input: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
 
 
 def check_conv(
-    input: Tensor, weight: Tensor, bias: Tensor | None, field: FieldLike, stride: IntPair, groups: int
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    field: FieldLike,
+    stride: IntPair,
+    groups: int,
 ) -> tuple[tuple[float, float] | Tensor, tuple[int, int], int]:
     """Returns field, stride and groups in their plain forms."""
     check_tensor("input", input)

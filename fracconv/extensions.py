@@ -49,8 +49,12 @@ def _why_missing(device_type: str) -> str:
                 f"the source folder {FOLDER} hides the installed copy in {other}; run from "
                 "another folder, or build in place with `pip install -e .`"
             )
-    compiler = "a C++ compiler (GCC or Clang)" if device_type == "cpu" else "the CUDA toolkit (nvcc)"
-    return f"the {device_type.upper()} kernels were not built; install {compiler}, then {_REINSTALL}"
+    compiler = (
+        "a C++ compiler (GCC or Clang)" if device_type == "cpu" else "the CUDA toolkit (nvcc)"
+    )
+    return (
+        f"the {device_type.upper()} kernels were not built; install {compiler}, then {_REINSTALL}"
+    )
 
 
 @functools.cache
@@ -68,5 +72,6 @@ def problem(device_type: str, index: int | None) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
     return (
         f"the kernels, built for {module.architectures}, cannot run on this GPU ({error}); set "
-        f"TORCH_CUDA_ARCH_LIST={major}.{minor}, use an nvcc no newer than the driver, and {_REINSTALL}"
+        f"TORCH_CUDA_ARCH_LIST={major}.{minor}, use an nvcc no newer than the driver, "
+        f"and {_REINSTALL}"
     )

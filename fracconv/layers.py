@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fracconv.backends import is_exporting, is_transformed
-from fracconv.checks import FieldLike, IntPair, check_lambda, fixed_field, integer_pair, positive_integer
+from fracconv.checks import (
+    FieldLike,
+    IntPair,
+    check_lambda,
+    fixed_field,
+    integer_pair,
+    positive_integer,
+)
 from fracconv.ops.conv import frac_conv2d
 from fracconv.ops.simam import simam
 from fracconv.taps import fold, folded_radius
@@ -44,7 +51,7 @@ class _TransformableAtLeastOne(_AtLeastOne):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> Tensor:
-        return tangent * (ctx.saved_tensors[0] >= 1)
+        return torch.where(ctx.saved_tensors[0] >= 1, tangent, 0)
 
 
 class FracConv2d(nn.Module):
@@ -83,7 +90,8 @@ class FracConv2d(nn.Module):
         self.groups = positive_integer("groups", groups)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
-                f"groups must divide in_channels ({in_channels}) and out_channels ({out_channels}), got {groups}"
+                f"groups must divide in_channels ({in_channels}) and out_channels "
+                f"({out_channels}), got {groups}"
             )
         field = field.tolist() if isinstance(field, Tensor) else field
         self.initial_field = fixed_field(self.kernel_size if field is None else field)
@@ -91,9 +99,15 @@ class FracConv2d(nn.Module):
 
         shape = out_channels, in_channels // groups, *self.kernel_size
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
+        )
         field_dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        self.field = nn.Parameter(self.weight.new_empty(2, dtype=field_dtype)) if learn_field else self.initial_field
+        self.field = (
+            nn.Parameter(self.weight.new_empty(2, dtype=field_dtype))
+            if learn_field
+            else self.initial_field
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -106,14 +120,23 @@ class FracConv2d(nn.Module):
     def _reset_field(self) -> None:
         if isinstance(self.field, Tensor):
             with torch.no_grad():
-                self.field.copy_(torch.tensor(self.initial_field, dtype=self.field.dtype, device="cpu"))
+                self.field.copy_(
+                    torch.tensor(self.initial_field, dtype=self.field.dtype, device="cpu")
+                )
 
     def forward(self, input: Tensor) -> Tensor:
         field = self.field
         # The op itself reads a field under 1 as 1. Only the gradient needs more.
-        if isinstance(field, Tensor) and field.requires_grad and torch.is_grad_enabled() and not is_exporting():
+        if (
+            isinstance(field, Tensor)
+            and field.requires_grad
+            and torch.is_grad_enabled()
+            and not is_exporting()
+        ):
             field = (_TransformableAtLeastOne if is_transformed() else _AtLeastOne).apply(field)
-        return frac_conv2d(input, self.weight, self.bias, field=field, stride=self.stride, groups=self.groups)
+        return frac_conv2d(
+            input, self.weight, self.bias, field=field, stride=self.stride, groups=self.groups
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FracConv2d":
         kept = (self.field, self.field.grad) if isinstance(self.field, nn.Parameter) else ()
@@ -128,24 +151,45 @@ class FracConv2d(nn.Module):
         return self
 
     @classmethod
-    def from_conv(cls, conv: nn.Conv2d, *, field: FieldLike | None = None, learn_field: bool = False) -> "FracConv2d":
+    def from_conv(
+        cls, conv: nn.Conv2d, *, field: FieldLike | None = None, learn_field: bool = False
+    ) -> "FracConv2d":
         """A layer with a copy of `conv`'s weights: the same function, until the field moves."""
         if not isinstance(conv, nn.Conv2d):
             raise TypeError(f"conv must be an nn.Conv2d, got {type(conv).__name__}")
-        if any(getattr(type(conv), name) is not getattr(nn.Conv2d, name) for name in ("forward", "_conv_forward")):
-            raise ValueError(f"conv must compute a plain convolution, but {type(conv).__name__} has its own forward")
-        spans = [gap * (taps - 1) for gap, taps in zip(conv.dilation, conv.kernel_size, strict=True)]
+        if any(
+            getattr(type(conv), name) is not getattr(nn.Conv2d, name)
+            for name in ("forward", "_conv_forward")
+        ):
+            raise ValueError(
+                f"conv must be a plain convolution, but {type(conv).__name__} has its own forward"
+            )
+        spans = [
+            gap * (taps - 1) for gap, taps in zip(conv.dilation, conv.kernel_size, strict=True)
+        ]
         centred = tuple(span / 2 for span in spans)
         named = {"same": tuple(span // 2 for span in spans), "valid": (0, 0)}
-        if (named[conv.padding] if isinstance(conv.padding, str) else tuple(conv.padding)) != centred:
-            raise ValueError(f"conv must be centred, which takes padding {centred}, got {conv.padding!r}")
+        if (
+            named[conv.padding] if isinstance(conv.padding, str) else tuple(conv.padding)
+        ) != centred:
+            raise ValueError(
+                f"conv must be centred, which takes padding {centred}, got {conv.padding!r}"
+            )
         if conv.padding_mode != "zeros" and any(spans):
             raise ValueError(f"conv must pad with zeros, got padding_mode {conv.padding_mode!r}")
         # Making a layer must not use up the caller's random numbers.
-        layer = nn.utils.skip_init(
-            cls, conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride,
-            field=[span + 1 for span in spans] if field is None else field, groups=conv.groups,
-            bias=conv.bias is not None, learn_field=learn_field, device=conv.weight.device, dtype=conv.weight.dtype,
+        layer: FracConv2d = nn.utils.skip_init(
+            cls,
+            conv.in_channels,
+            conv.out_channels,
+            conv.kernel_size,
+            conv.stride,
+            field=[span + 1 for span in spans] if field is None else field,
+            groups=conv.groups,
+            bias=conv.bias is not None,
+            learn_field=learn_field,
+            device=conv.weight.device,
+            dtype=conv.weight.dtype,
         )
         layer._reset_field()
         _adopt(layer, conv, conv.weight)
@@ -156,10 +200,19 @@ class FracConv2d(nn.Module):
         field = self.field.clamp(min=1).tolist() if isinstance(self.field, Tensor) else self.field
         height, width = fixed_field(field)
         dense = fold(fold(self.weight.detach(), 2, height), 3, width).to(self.weight.dtype)
-        padding = folded_radius(self.kernel_size[0], height), folded_radius(self.kernel_size[1], width)
+        padding = (
+            folded_radius(self.kernel_size[0], height),
+            folded_radius(self.kernel_size[1], width),
+        )
         conv = nn.Conv2d(
-            self.in_channels, self.out_channels, (dense.shape[2], dense.shape[3]), self.stride, padding,
-            groups=self.groups, bias=self.bias is not None, device="meta",
+            self.in_channels,
+            self.out_channels,
+            (dense.shape[2], dense.shape[3]),
+            self.stride,
+            padding,
+            groups=self.groups,
+            bias=self.bias is not None,
+            device="meta",
         )
         _adopt(conv, self, dense)
         return conv
@@ -167,8 +220,8 @@ class FracConv2d(nn.Module):
     def extra_repr(self) -> str:
         field = self.initial_field if self.weight.is_meta and self.learn_field else self.field
         sides = field.tolist() if isinstance(field, Tensor) else fixed_field(field)
-        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
-        text += f", field=({sides[0]:g}, {sides[1]:g})"
+        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
+        text += f", stride={self.stride}, field=({sides[0]:g}, {sides[1]:g})"
         text += f", groups={self.groups}" if self.groups != 1 else ""
         text += ", bias=False" if self.bias is None else ""
         return text + (", learn_field=True" if self.learn_field else "")
@@ -192,7 +245,8 @@ class SimAM(nn.Module):
         super().__init__()
         if channels is not None and not isinstance(channels, numbers.Integral):
             raise TypeError(
-                f"channels must be an integer or None, got {channels!r}; for lambda, write SimAM(e_lambda={channels!r})"
+                f"channels must be an integer or None, got {channels!r}; "
+                f"for lambda, write SimAM(e_lambda={channels!r})"
             )
         self.e_lambda = check_lambda(e_lambda)
 

@@ -14,12 +14,15 @@ class ConvergenceSchedule:
     0 <= d <= threshold, and by +2 otherwise, staying within [low, high] (Luo et al., 2024).
     """
 
-    def __init__(self, initial: int = 10, low: int = 10, high: int = 40, threshold: float = 0.005) -> None:
+    def __init__(
+        self, initial: int = 10, low: int = 10, high: int = 40, threshold: float = 0.005
+    ) -> None:
         self.m = positive_integer("initial", initial)
         self.low, self.high = positive_integer("low", low), positive_integer("high", high)
         if not low <= initial <= high <= MAX_TOP_M:
             raise ValueError(
-                f"low <= initial <= high <= {MAX_TOP_M} must hold, got low={low}, initial={initial}, high={high}"
+                f"low <= initial <= high <= {MAX_TOP_M} must hold, "
+                f"got low={low}, initial={initial}, high={high}"
             )
         self.threshold = real_number("threshold", threshold)
         if not 0 <= self.threshold <= 1:

@@ -16,8 +16,12 @@ def make_call(name, device, size=(2, 12, 20), layout="channels_last", dtype=torc
     if name.startswith("assign"):
         keep_fraction = 1 / 3 if name == "assign-filtered" else 1.0
         seed = int(torch.randint(999, ()))
-        scene = make_scene(batch, width // 2, 3, (8 * height, 8 * width), seed=seed, device=device, dtype=dtype)
-        return lambda *tensors: tuple(dynamic_k_assign(*tensors, keep_fraction=keep_fraction)), list(scene)
+        scene = make_scene(
+            batch, width // 2, 3, (8 * height, 8 * width), seed=seed, device=device, dtype=dtype
+        )
+        return lambda *tensors: tuple(
+            dynamic_k_assign(*tensors, keep_fraction=keep_fraction)
+        ), list(scene)
     x = laid_out(torch.randn(batch, 8, height, width).to(device, dtype), layout).clone()
     if name == "simam":
         return lambda x: simam(x, 0.1), [x]
@@ -25,7 +29,9 @@ def make_call(name, device, size=(2, 12, 20), layout="channels_last", dtype=torc
     tensors = [x, torch.randn(8, 8 // groups, 3, 3).to(x), torch.randn(8).to(x)]
     if name.endswith("learned"):
         tensors.append(torch.tensor([2.1, 6.1], device=device) + torch.rand(2).to(device) / 2)
-    return lambda x, weight, bias, field=(2.6, 6.4): frac_conv2d(x, weight, bias, field=field, groups=groups), tensors
+    return lambda x, weight, bias, field=(2.6, 6.4): frac_conv2d(
+        x, weight, bias, field=field, groups=groups
+    ), tensors
 
 
 def results_of(name, function, tensors):

@@ -30,11 +30,14 @@ BACKENDS += ["cuda"] if torch.cuda.is_available() else []
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default="", help="prefixes, such as cuda or cpu,emulated")
+    parser.addoption("--no-cudnn", action="store_true", help="use torch's own GPU convolution")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*prefixes): run on these backends only")
-    config.addinivalue_line("markers", "once_per_kind: skip the lesser instruction sets and one emulator")
+    config.addinivalue_line(
+        "markers", "once_per_kind: skip the lesser instruction sets and one emulator"
+    )
     config.addinivalue_line("markers", "heavy: too slow or large for sanitizers and coverage")
     config.addinivalue_line("markers", "small: the set that runs under compute-sanitizer")
     config.addinivalue_line("markers", "xdist_group(name): never run two of these at once")
@@ -61,7 +64,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             item
             for item in items
-            if hasattr(item, "callspec") and str(item.callspec.params.get("backend_name")).startswith(prefixes)
+            if hasattr(item, "callspec")
+            and str(item.callspec.params.get("backend_name")).startswith(prefixes)
         ]
 
 
@@ -74,16 +78,16 @@ def instruction_set(name):
 
 
 @contextlib.contextmanager
-def strict_numerics():
+def strict_numerics(cudnn):
     """No TF32, and torch.empty filled with NaN, which poisons every output and scratch buffer."""
     torch.use_deterministic_algorithms(True)
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=cudnn, deterministic=True, allow_tf32=False):
         yield
     torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture
-def device(backend_name):
+def device(backend_name, pytestconfig):
     device = torch.device("cuda" if backend_name == "cuda" else "cpu")
     if backend_name == "reference":
         backend = fracconv.use_reference()
@@ -94,8 +98,10 @@ def device(backend_name):
     else:
         backend = instruction_set(backend_name.removeprefix("cpu-"))
     torch.manual_seed(0)
-    with backend, strict_numerics():
-        assert fracconv.backend(device) == ("reference" if backend_name == "reference" else "native")
+    with backend, strict_numerics(not pytestconfig.getoption("--no-cudnn")):
+        assert fracconv.backend(device) == (
+            "reference" if backend_name == "reference" else "native"
+        )
         yield device
 
 

@@ -17,8 +17,10 @@ LAYOUTS = [*DENSE, "misaligned", "misaligned_channels_last", "sliced", "transpos
 
 def laid_out(tensor, layout):
     """The same values in other strides."""
-    n, c, h, w = tensor.shape
-    buffer = torch.full((2 * tensor.numel() + 1,), torch.nan, dtype=tensor.dtype, device=tensor.device)
+    _, c, h, w = tensor.shape
+    buffer = torch.full(
+        (2 * tensor.numel() + 1,), torch.nan, dtype=tensor.dtype, device=tensor.device
+    )
     strides, offset = {
         "contiguous": ((c * h * w, h * w, w, 1), 0),
         "channels_last": ((c * h * w, 1, w * c, c), 0),
@@ -50,5 +52,9 @@ def in_float64(tensors):
 
 def run_python(code, cwd=ROOT, **environment):
     return subprocess.run(
-        [sys.executable, "-c", code], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, "-c", code],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )

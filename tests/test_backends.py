@@ -30,7 +30,9 @@ def unbuilt(tmp_path):
 
 def test_the_kernels_are_built():
     assert extensions.problem("cpu", None) is None
-    assert describe()["instruction set"].startswith(extensions.load("cpu").module.instruction_sets()[-1])
+    assert describe()["instruction set"].startswith(
+        extensions.load("cpu").module.instruction_sets()[-1]
+    )
 
 
 def test_use_reference_nests_and_holds_for_its_own_thread_only():
@@ -60,12 +62,16 @@ def test_without_kernels_it_warns_once_with_the_cure(unbuilt):
 def test_a_module_that_will_not_load_is_an_error_when_native_is_demanded(unbuilt):
     (unbuilt / "fracconv" / f"_cpu{SUFFIX}").write_text("not a library")
     error = run_python(TWO_CALLS, unbuilt, FRACCONV_BACKEND="native").stderr.splitlines()[-1]
-    assert error.startswith("RuntimeError: FRACCONV_BACKEND=native, but fracconv._cpu is built but will not load")
+    assert error.startswith(
+        "RuntimeError: FRACCONV_BACKEND=native, but fracconv._cpu is built but will not load"
+    )
     assert "reinstall" in error
 
 
 def test_a_source_folder_that_hides_the_installed_copy(unbuilt):
-    result = run_python(TWO_CALLS, unbuilt, FRACCONV_BACKEND="", PYTHONPATH=str(extensions.FOLDER.parent))
+    result = run_python(
+        TWO_CALLS, unbuilt, FRACCONV_BACKEND="", PYTHONPATH=str(extensions.FOLDER.parent)
+    )
     assert f"hides the installed copy in {extensions.FOLDER}" in result.stderr
 
 

@@ -18,7 +18,10 @@ def ones(*shape, dtype=torch.float32):
 
 
 def refuses(name, function, arguments, device):
-    moved = {key: value.to(device) if torch.is_tensor(value) else value for key, value in arguments.items()}
+    moved = {
+        key: value.to(device) if torch.is_tensor(value) else value
+        for key, value in arguments.items()
+    }
     with pytest.raises((ValueError, TypeError), match=name):
         function(**moved)
 
@@ -46,9 +49,21 @@ BAD_CONV_NUMBERS = [("field_h", 0.5), ("field_w", math.nan), ("stride_h", 0), ("
 
 
 @cases(
-    *BAD_CONV_TENSORS, *BAD_BIASES, ("input", [1.0]), ("input", ones(1, 4, 0, 6)), ("field", 0.99), ("field", math.inf),
-    ("field", (2, math.nan)), ("field", (2, 3, 4)), ("field", "3"), ("field", None), ("field", True),
-    ("stride", 0), ("stride", 1.5), ("stride", (1, 1, 1)), ("groups", 2.0),
+    *BAD_CONV_TENSORS,
+    *BAD_BIASES,
+    ("input", [1.0]),
+    ("input", ones(1, 4, 0, 6)),
+    ("field", 0.99),
+    ("field", math.inf),
+    ("field", (2, math.nan)),
+    ("field", (2, 3, 4)),
+    ("field", "3"),
+    ("field", None),
+    ("field", True),
+    ("stride", 0),
+    ("stride", 1.5),
+    ("stride", (1, 1, 1)),
+    ("groups", 2.0),
 )
 def test_frac_conv2d(device, name, value):
     refuses(name, frac_conv2d, {**CONV, "field": 2.5, name: value}, device)
@@ -61,7 +76,12 @@ def test_the_convolution_op(device, name, value):
 
 
 @native_only
-@cases(*BAD_CONV_TENSORS, *BAD_CONV_NUMBERS, ("grad_output", ones(1, 6, 5, 5)), ("grad_output", ones(1, 6, 5, 6).half()))
+@cases(
+    *BAD_CONV_TENSORS,
+    *BAD_CONV_NUMBERS,
+    ("grad_output", ones(1, 6, 5, 5)),
+    ("grad_output", ones(1, 6, 5, 6).half()),
+)
 def test_the_convolutions_backward_op(device, name, value):
     needs = {"needs_input": True, "needs_weight": True, "needs_field": False}
     arguments = {"grad_output": ones(1, 6, 5, 6), **CONV, **CONV_NUMBERS, **needs, name: value}
@@ -90,29 +110,58 @@ def test_the_steps_of_the_gpu_convolution(device):
             call()
 
 
-@cases(("input", ones(3, 8, 8)), ("input", ones(1, 3, 8, 8, dtype=torch.int32)), ("e_lambda", 0.0), ("e_lambda", math.nan))
+@cases(
+    ("input", ones(3, 8, 8)),
+    ("input", ones(1, 3, 8, 8, dtype=torch.int32)),
+    ("e_lambda", 0.0),
+    ("e_lambda", math.nan),
+)
 def test_simam_and_its_op(device, name, value):
     for function in (simam, OPS.simam):
         refuses(name, function, {"input": ones(1, 3, 8, 8), "e_lambda": 0.1, name: value}, device)
 
 
 @native_only
-@cases(("grad_output", ones(1, 3, 8, 7)), ("stats", ones(1, 2, 2)), ("stats", ones(1, 3, 2).half()), ("stats", ones(1, 2, 3).mT))
+@cases(
+    ("grad_output", ones(1, 3, 8, 7)),
+    ("stats", ones(1, 2, 2)),
+    ("stats", ones(1, 3, 2).half()),
+    ("stats", ones(1, 2, 3).mT),
+)
 def test_simams_backward_op(device, name, value):
     arguments = {"grad_output": ones(1, 3, 8, 8), "input": ones(1, 3, 8, 8), "stats": ones(1, 3, 2)}
     refuses(name, OPS.simam_backward, {**arguments, name: value}, device)
 
 
 @cases(
-    ("pred_boxes", ones(2, 84, 5)), ("pred_boxes", ones(2, 83, 4)), ("cls_logits", ones(2, 84)), ("cls_logits", ones(2, 84, 0)),
-    ("obj_logits", ones(2, 84, 1)), ("points", ones(84, 3)), ("strides", ones(83)), ("strides", ones(84, dtype=torch.int64)),
-    ("gt_boxes", ones(2, 3, 5)), ("gt_boxes", ones(3, 4)), ("gt_labels", ones(2, 3)), ("gt_labels", ones(1, 3, dtype=torch.int64)),
-    ("rule", 3), ("top_m", 0), ("top_m", 65), ("keep_fraction", 0.0), ("keep_fraction", 1.5), ("keep_fraction", math.nan),
+    ("pred_boxes", ones(2, 84, 5)),
+    ("pred_boxes", ones(2, 83, 4)),
+    ("cls_logits", ones(2, 84)),
+    ("cls_logits", ones(2, 84, 0)),
+    ("obj_logits", ones(2, 84, 1)),
+    ("points", ones(84, 3)),
+    ("strides", ones(83)),
+    ("strides", ones(84, dtype=torch.int64)),
+    ("gt_boxes", ones(2, 3, 5)),
+    ("gt_boxes", ones(3, 4)),
+    ("gt_labels", ones(2, 3)),
+    ("gt_labels", ones(1, 3, dtype=torch.int64)),
+    ("rule", 3),
+    ("top_m", 0),
+    ("top_m", 65),
+    ("keep_fraction", 0.0),
+    ("keep_fraction", 1.5),
+    ("keep_fraction", math.nan),
 )
 def test_the_assignment_and_its_op(device, name, value):
     scene = make_scene(2, 3, 2, (64, 64))._asdict()
     refuses(name, dynamic_k_assign, {**scene, name: value}, device)
-    refuses(name, OPS.dynamic_k_assign, {**scene, "rule": 0, "top_m": 10, "keep_fraction": 1.0, name: value}, device)
+    refuses(
+        name,
+        OPS.dynamic_k_assign,
+        {**scene, "rule": 0, "top_m": 10, "keep_fraction": 1.0, name: value},
+        device,
+    )
 
 
 @pytest.mark.backends("cuda")
@@ -124,7 +173,9 @@ def test_tensors_on_different_devices(device):
         "field": lambda: frac_conv2d(x.cuda(), weight.cuda(), field=ones(2)),
         "stats": lambda: OPS.simam_backward(x.cuda(), x.cuda(), ones(1, 4, 2)),
         "grad_output": lambda: OPS.simam_backward(x.cuda(), x, ones(1, 4, 2)),
-        "points": lambda: OPS.dynamic_k_assign(*scene._replace(points=scene.points.cpu()), 0, 10, 1.0),
+        "points": lambda: OPS.dynamic_k_assign(
+            *scene._replace(points=scene.points.cpu()), 0, 10, 1.0
+        ),
         "input|tensors": lambda: OPS._sample_taps(x, ones(2).cuda(), 1, 1, 3, 3, 1, 1, 1, 0, 5),
     }.items():
         with pytest.raises(ValueError, match=name):
@@ -136,7 +187,9 @@ def test_messages_give_the_need_the_value_and_the_cure():
         simam(ones(3, 8, 8))
     with pytest.raises(TypeError, match=r"SimAM\(e_lambda=0.1\)"):
         SimAM(0.1)
-    with pytest.raises(ValueError, match=r"groups must divide in_channels \(4\) and out_channels \(6\), got 4"):
+    with pytest.raises(
+        ValueError, match=r"groups must divide in_channels \(4\) and out_channels \(6\), got 4"
+    ):
         FracConv2d(4, 6, groups=4)
     with pytest.raises(ValueError, match=r"field must be finite and at least 1, got 0\.5"):
         FracConv2d(4, 6, field=0.5)

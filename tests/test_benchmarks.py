@@ -14,10 +14,16 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def small_cases(monkeypatch):
-    monkeypatch.setattr(conv, "SHAPES", [(1, 1, 8, 14, (2.375, 6.5), layout) for layout in (conv.LAST, conv.CONTIGUOUS)])
+    monkeypatch.setattr(
+        conv,
+        "SHAPES",
+        [(1, 1, 8, 14, (2.375, 6.5), layout) for layout in (conv.LAST, conv.CONTIGUOUS)],
+    )
     monkeypatch.setattr(simam, "PLANES", [(4, 5)])
     monkeypatch.setattr(assign, "SHAPES", [(1, 1, 3, 2, (32,))])
-    return [case for op in (conv, simam, assign) for case in op.cases(CPU, torch.float32, quick=True)]
+    return [
+        case for op in (conv, simam, assign) for case in op.cases(CPU, torch.float32, quick=True)
+    ]
 
 
 def test_every_peer_agrees_and_the_reports_are_written(small_cases, tmp_path):
@@ -37,12 +43,19 @@ def test_every_peer_agrees_and_the_reports_are_written(small_cases, tmp_path):
 
 @pytest.mark.parametrize("wrong", [1.01, torch.nan])
 def test_a_contender_with_other_results_is_refused(wrong):
-    contenders = [Contender(OURS, lambda: [torch.ones(3)]), Contender("peer", lambda: [torch.full((3,), wrong)])]
+    contenders = [
+        Contender(OURS, lambda: [torch.ones(3)]),
+        Contender("peer", lambda: [torch.full((3,), wrong)]),
+    ]
     with pytest.raises(AssertionError, match="peer disagrees"):
         harness.check(Case("op", "shape", "forward", contenders, harness.close_to(1e-3)))
 
 
 def test_the_fastest_route_counts():
     times = {OURS: (OURS, 2.0), "slow": ("peer", 10.0), "quick": ("peer", 5.0)}
-    timings = {name: Timing(against, ms, (ms, ms), 5, None) for name, (against, ms) in times.items()}
-    assert Race("op", "shape", "forward", "float32", False, 0, "", timings).speedups() == {"peer": 2.5}
+    timings = {
+        name: Timing(against, ms, (ms, ms), 5, None) for name, (against, ms) in times.items()
+    }
+    assert Race("op", "shape", "forward", "float32", False, 0, "", timings).speedups() == {
+        "peer": 2.5
+    }

@@ -23,7 +23,9 @@ def older_nvcc(monkeypatch):
         ("7.0 8.0;9.0a+PTX;12.0", "sm_80 sm_90 compute_90"),
     ],
 )
-def test_the_architectures_are_those_asked_for_that_nvcc_knows(older_nvcc, monkeypatch, requested, expected):
+def test_the_architectures_are_those_asked_for_that_nvcc_knows(
+    older_nvcc, monkeypatch, requested, expected
+):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", requested)
     assert older_nvcc.architectures() == expected.split()
 
@@ -45,9 +47,17 @@ def test_a_compile_error_is_not_swallowed(tmp_path):
 
 def test_without_a_compiler_the_wheel_holds_the_fallback(tmp_path, monkeypatch):
     sources = tmp_path / "a folder"
-    shutil.copytree(native.ROOT, sources, ignore=shutil.ignore_patterns(".*", "build", "results", "*.so", "tests"))
+    shutil.copytree(
+        native.ROOT,
+        sources,
+        ignore=shutil.ignore_patterns(".*", "build", "results", "*.so", "tests"),
+    )
     monkeypatch.setenv("CXX", "no-such-compiler")
-    command = [sys.executable, "-c", "import setuptools.build_meta as backend; backend.build_wheel('dist')"]
+    command = [
+        sys.executable,
+        "-c",
+        "import setuptools.build_meta as backend; backend.build_wheel('dist')",
+    ]
     result = subprocess.run(command, cwd=sources, capture_output=True, text=True, check=True)
     assert "no C++ compiler found" in result.stderr
     (wheel,) = (sources / "dist").glob("*.whl")

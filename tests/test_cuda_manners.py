@@ -60,13 +60,18 @@ def test_the_host_never_waits(device, name):
 def test_tf32_follows_cudnn(device):
     if torch.cuda.get_device_capability(device) < (8, 0):
         pytest.skip("this GPU has no TF32")
-    x, weight = torch.randn(8, 128, 40, 40, device=device), torch.randn(128, 128, 3, 3, device=device)
+    x, weight = (
+        torch.randn(8, 128, 40, 40, device=device),
+        torch.randn(128, 128, 3, 3, device=device),
+    )
     field = torch.tensor([2.6, 6.4], device=device)
     expected = reference.frac_conv2d(x.double(), weight.double(), field=field.double())
     errors = {}
     for allowed in (False, True):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-            errors[allowed] = (frac_conv2d(x, weight, field=field) - expected).norm() / expected.norm()
+            errors[allowed] = (
+                frac_conv2d(x, weight, field=field) - expected
+            ).norm() / expected.norm()
     assert errors[False] < 1e-5 < errors[True] < 2e-3
 
 
@@ -91,7 +96,9 @@ def test_a_large_scene_matches_the_cpu(device):
     scene = make_scene(2, 500, 80, (1280, 1280), dtype=torch.float64)
     for rule in ("yolox", "mmdet", "rtmdet"):
         expected = dynamic_k_assign(*scene, rule=rule, keep_fraction=0.5)
-        found = dynamic_k_assign(*(tensor.to(device) for tensor in scene), rule=rule, keep_fraction=0.5)
+        found = dynamic_k_assign(
+            *(tensor.to(device) for tensor in scene), rule=rule, keep_fraction=0.5
+        )
         torch.testing.assert_close(found, expected, check_device=False)
 
 
@@ -101,4 +108,6 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one(device, name):
         pytest.skip("needs two GPUs")
     function, tensors = make_call(name, device)
     moved = [tensor.to("cuda:1") for tensor in tensors]
-    torch.testing.assert_close(results_of(name, function, moved), results_of(name, function, tensors), check_device=False)
+    torch.testing.assert_close(
+        results_of(name, function, moved), results_of(name, function, tensors), check_device=False
+    )

@@ -15,20 +15,30 @@ def test_it_trains_and_draws(tmp_path, monkeypatch, capsys):
         image.save(tmp_path / "images" / split / "empty sea.png")
         ImageDraw.Draw(image).rectangle((32, 16, 63, 31), fill=255)
         image.save(tmp_path / "images" / split / "ship.PNG")
-        (tmp_path / "labels" / split / "ship.txt").write_bytes(b"\xef\xbb\xbf0\t0.375 0.375 0.25 0.25\r\n\r\n")
+        (tmp_path / "labels" / split / "ship.txt").write_bytes(
+            b"\xef\xbb\xbf0\t0.375 0.375 0.25 0.25\r\n\r\n"
+        )
 
     (_, none), (pixels, boxes) = find_ships.read_split(tmp_path, "val")
     assert (none.tolist(), boxes.tolist()) == ([], [[64, 32, 128, 64]])
-    assert torch.equal(pixels[0, [30, 34, 62, 66], 96] > 128, torch.tensor([False, True, True, False]))
+    assert torch.equal(
+        pixels[0, [30, 34, 62, 66], 96] > 128, torch.tensor([False, True, True, False])
+    )
 
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--minutes=0.001", f"--out={tmp_path / 'out.png'}"])
+    monkeypatch.setattr(
+        sys, "argv", ["", str(tmp_path), "--minutes=0.001", f"--out={tmp_path / 'out.png'}"]
+    )
     find_ships.main()
     losses = [float(line.split()[2]) for line in capsys.readouterr().out.splitlines()[:8]]
     assert all(0 < loss < 1e4 for loss in losses)
-    assert (0, 255, 0) in [colour for _, colour in Image.open(tmp_path / "out.png").getcolors(2**20)]
+    assert (0, 255, 0) in [
+        colour for _, colour in Image.open(tmp_path / "out.png").getcolors(2**20)
+    ]
 
 
-@pytest.mark.parametrize("line", ["0 120 80 30 10", "0 0.5 0.5 0.1", "ship 0.5 0.5 0.1 0.1", "0 nan 0.5 0.1 0.1"])
+@pytest.mark.parametrize(
+    "line", ["0 120 80 30 10", "0 0.5 0.5 0.1", "ship 0.5 0.5 0.1 0.1", "0 nan 0.5 0.1 0.1"]
+)
 def test_a_bad_label_is_named(tmp_path, line):
     (tmp_path / "a.txt").write_text(f"0 0.5 0.5 0.1 0.1\n{line}\n")
     with pytest.raises(SystemExit, match=r"a\.txt, line 2"):

@@ -12,7 +12,11 @@ from fracconv import dynamic_k_assign, frac_conv2d, reference, simam
 from tests import emulator
 from tests.support import DENSE, assert_within_tolerance, in_float64, value_and_gradients
 
-pytestmark = [pytest.mark.backends("emulated", "cuda"), pytest.mark.heavy, pytest.mark.xdist_group("large")]
+pytestmark = [
+    pytest.mark.backends("emulated", "cuda"),
+    pytest.mark.heavy,
+    pytest.mark.xdist_group("large"),
+]
 IMAGE = (16, 16, 16)
 BATCH = 2**31 // 16**3 + 2
 
@@ -55,7 +59,8 @@ def test_depthwise_convolution(device, layout):
     check_last_image(
         lambda x: frac_conv2d(x, weight.to(x), field=(2.6, 6.4), groups=16),
         lambda x: reference.frac_conv2d(x, weight.to(x), field=(2.6, 6.4), groups=16),
-        huge(device, layout), huge(device, layout),
+        huge(device, layout),
+        huge(device, layout),
     )
 
 
@@ -77,13 +82,19 @@ def test_dense_convolution_in_chunks(device):
     check_last_image(
         lambda x: frac_conv2d(x, weight.to(x), field=field.to(x.device)),
         lambda x: reference.frac_conv2d(x, weight.to(x), field=field),
-        huge(device, "channels_last"), huge(device, "channels_last"),
+        huge(device, "channels_last"),
+        huge(device, "channels_last"),
     )
 
 
 def test_assignment(device):
     batch, scene = 70_000, make_scene(1, 2, 3, (64, 64), device=device, dtype=torch.bfloat16)
-    images = [tensor if tensor.dim() < 2 or tensor is scene.points else tensor.expand(batch, *tensor.shape[1:]) for tensor in scene]
+    images = [
+        tensor
+        if tensor.dim() < 2 or tensor is scene.points
+        else tensor.expand(batch, *tensor.shape[1:])
+        for tensor in scene
+    ]
     # Logits whose images lie 2^15 elements apart.
     images[1] = scene.cls_logits.new_empty(batch * 2**15).as_strided(images[1].shape, (2**15, 3, 1))
     images[1][-200:] = images[1][:200] = scene.cls_logits

@@ -28,7 +28,12 @@ def test_the_convolution_holds_no_full_columns_at_any_field(device, monkeypatch)
     x = torch.randn(16, 32, 128, 128, device=device).contiguous(memory_format=torch.channels_last)
     weight = torch.randn(32, 32, 3, 3, device=device)
     small, large = (
-        peak(passes(lambda x, weight, field=field: frac_conv2d(x, weight, field=field), [x, weight], x), device)
+        peak(
+            passes(
+                lambda x, weight, field=field: frac_conv2d(x, weight, field=field), [x, weight], x
+            ),
+            device,
+        )
         for field in (10.5, 1000.5)
     )
     # The output and the input's gradient are two of these. Full columns would be nine more.

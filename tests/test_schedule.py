@@ -7,7 +7,14 @@ from fracconv import ConvergenceSchedule
 
 def test_the_worked_example():
     schedule = ConvergenceSchedule()
-    assert [schedule.step(ap) for ap in (0.10, 0.20, 0.30, 0.303, 0.29, 0.29)] == [10, 12, 14, 13, 11, 10]
+    assert [schedule.step(ap) for ap in (0.10, 0.20, 0.30, 0.303, 0.29, 0.29)] == [
+        10,
+        12,
+        14,
+        13,
+        11,
+        10,
+    ]
 
 
 @pytest.mark.parametrize(("score", "m"), [(0.299, 18), (0.3, 19), (0.305, 19), (0.3051, 22)])

@@ -35,7 +35,11 @@ def assert_all_close(actual, expected):
 
 
 def network(device, learn_field):
-    layers = FracConv2d(3, 4, field=(2.6, 6.4), learn_field=learn_field), SimAM(), FracConv2d(4, 4, 3, 2, field=3.5, groups=4)
+    layers = (
+        FracConv2d(3, 4, field=(2.6, 6.4), learn_field=learn_field),
+        SimAM(),
+        FracConv2d(4, 4, 3, 2, field=3.5, groups=4),
+    )
     return nn.Sequential(*layers).to(device)
 
 
@@ -48,7 +52,10 @@ def test_opcheck_on_the_forward_and_the_backward_op(device, name, layout):
     assert len(recorder.calls) == 1 + (name in DIFFERENTIABLE)
     for op, arguments in recorder.calls:
         differentiable = name in DIFFERENTIABLE and "backward" not in op.name()
-        arguments = [a.detach().requires_grad_(differentiable) if torch.is_tensor(a) else a for a in arguments]
+        arguments = [
+            a.detach().requires_grad_(differentiable) if torch.is_tensor(a) else a
+            for a in arguments
+        ]
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
@@ -60,7 +67,9 @@ def test_compile_with_a_full_graph_and_dynamic_shapes(device, backend_name, name
         graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    compiled = torch.compile(make_call(name, device)[0], fullgraph=True, dynamic=True, backend=recording)
+    compiled = torch.compile(
+        make_call(name, device)[0], fullgraph=True, dynamic=True, backend=recording
+    )
     for size, stance in [((7, 12, 20), "default"), ((4, 9, 14), "fail_on_recompile")]:
         function, tensors = make_call(name, device, size)
         with torch.compiler.set_stance(stance):
@@ -74,11 +83,16 @@ def test_compile_with_a_full_graph_and_dynamic_shapes(device, backend_name, name
 @pytest.mark.backends("cpu", "cuda")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=DENSE)
 def test_modules_under_inductor(device, layout):
-    model, x = network(device, learn_field=True), torch.randn(2, 3, 9, 12, device=device).to(memory_format=layout)
+    model, x = (
+        network(device, learn_field=True),
+        torch.randn(2, 3, 9, 12, device=device).to(memory_format=layout),
+    )
     results = []
     for function in (torch.compile(model, fullgraph=True), model):
         output = function(x)
-        results.append([output, *torch.autograd.grad(output.square().sum(), list(model.parameters()))])
+        results.append(
+            [output, *torch.autograd.grad(output.square().sum(), list(model.parameters()))]
+        )
     assert_all_close(*results)
 
 
@@ -86,7 +100,9 @@ def test_modules_under_inductor(device, layout):
 def test_use_reference_reaches_a_function_that_is_already_compiled(device):
     graphs = []
     function, tensors = make_call("simam", device)
-    compiled = torch.compile(function, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled = torch.compile(
+        function, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
+    )
     compiled(*tensors)
     with use_reference():
         compiled(*tensors)
@@ -120,7 +136,9 @@ def test_onnx_runs_at_another_size(device, tmp_path, dynamo, learn_field):
     model, path = network(device, learn_field).eval(), str(tmp_path / "model.onnx")
     axes = {0: "batch", 2: "height", 3: "width"}
     dynamic = {"dynamic_shapes": [axes]} if dynamo else {"dynamic_axes": {"x": axes}}
-    torch.onnx.export(model, (torch.randn(2, 3, 9, 12),), path, input_names=["x"], dynamo=dynamo, **dynamic)
+    torch.onnx.export(
+        model, (torch.randn(2, 3, 9, 12),), path, input_names=["x"], dynamo=dynamo, **dynamic
+    )
     nodes = onnx.load(path).graph.node
     assert {node.domain for node in nodes} == {""}
     assert sum(node.op_type == "Conv" for node in nodes) == 2
@@ -149,7 +167,10 @@ def test_func_grad_jvp_and_vmap(device, name):
 def test_func_on_a_module_with_a_learned_field(device):
     model, x = network(device, learn_field=True), torch.randn(3, 3, 5, 6, device=device)
     parameters = dict(model.named_parameters())
-    loss = lambda parameters, x: torch.func.functional_call(model, parameters, x[None]).square().sum()  # noqa: E731
+
+    def loss(parameters, x):
+        return torch.func.functional_call(model, parameters, x[None]).square().sum()
+
     per_sample = torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, x)
     expected = torch.autograd.grad(model(x).square().sum(), list(parameters.values()))
     assert_all_close([grad.sum(0) for grad in per_sample.values()], expected)
@@ -158,7 +179,9 @@ def test_func_on_a_module_with_a_learned_field(device):
 @pytest.mark.parametrize("name", ["assign", "assign-filtered"])
 def test_vmap_over_the_assignment(device, name):
     function, tensors = make_call(name, device)
-    found = torch.func.vmap(lambda logits: function(tensors[0], logits, *tensors[2:]))(tensors[1][None])
+    found = torch.func.vmap(lambda logits: function(tensors[0], logits, *tensors[2:]))(
+        tensors[1][None]
+    )
     assert_all_close([result[0] for result in found], function(*tensors))
 
 
@@ -189,4 +212,6 @@ def test_autocast_does_not_round_the_field(device):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_same_bits_twice(device, name, dtype):
     function, tensors = make_call(name, device, (3, 40, 36), dtype=dtype)
-    assert all(map(torch.equal, results_of(name, function, tensors), results_of(name, function, tensors)))
+    assert all(
+        map(torch.equal, results_of(name, function, tensors), results_of(name, function, tensors))
+    )

@@ -44,7 +44,12 @@ class Runner:
         with path.open("w", encoding="utf-8") as log:
             try:
                 process = subprocess.Popen(
-                    command, cwd=ROOT, env=self.environment | environment, stdout=log, stderr=log, start_new_session=True
+                    command,
+                    cwd=ROOT,
+                    env=self.environment | environment,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
                 )
                 code = process.wait(max(min(limit, self.deadline - start), 1))
                 verdict = "passed" if code == 0 else f"FAILED with exit code {code}"
@@ -54,7 +59,9 @@ class Runner:
                 verdict = "FAILED: out of time"
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-        outcome = Outcome(name, verdict, time.monotonic() - start, path.read_text("utf-8", "replace"))
+        outcome = Outcome(
+            name, verdict, time.monotonic() - start, path.read_text("utf-8", "replace")
+        )
         print(f"{name}: {verdict} ({outcome.seconds:.0f} s)", flush=True)
         return outcome
 
@@ -64,14 +71,23 @@ def write_report(outcomes: list[Outcome], path: Path) -> None:
     lines += [f"| {step.name} | {step.verdict} | {step.seconds:.0f} |" for step in outcomes]
     for step in outcomes:
         whole = step.verdict != "passed" or step.name.startswith(("versions", "benchmarks"))
-        lines += ["", f"## {step.name}", "", "```", *step.log.splitlines()[-600 if whole else -3 :], "```"]
+        lines += [
+            "",
+            f"## {step.name}",
+            "",
+            "```",
+            *step.log.splitlines()[-600 if whole else -3 :],
+            "```",
+        ]
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Check and time the CUDA kernels on this GPU.")
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "gpu-check")
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU: emulate, and time the CPU briefly")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="without a GPU: emulate, and time the CPU briefly"
+    )
     arguments = parser.parse_args()
     rehearse = arguments.rehearse
     if not rehearse and not torch.cuda.is_available():
@@ -87,14 +103,37 @@ def main() -> None:
         runner.run("versions", [*PYTHON, "fracconv"], 60),
     ]
 
-    pytest = [*PYTHON, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--backends={'emulated' if rehearse else 'cuda'}"]
+    pytest = [
+        *PYTHON,
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        f"--backends={'emulated' if rehearse else 'cuda'}",
+    ]
     workers = min((os.cpu_count() or 1) // 2, 8)
     spread = ["-n", str(workers), "--dist=loadgroup"] if importlib.util.find_spec("xdist") else []
-    sanitizer = [shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=fracconv"]
-    benchmarks = [*PYTHON, "benchmarks", f"--out={folder}", *(["--device=cpu", "--quick"] if rehearse else ["--device=cuda"])]
+    sanitizer = [
+        shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer",
+        "--error-exitcode=1",
+        "--kernel-name=kns=fracconv",
+    ]
+    benchmarks = [
+        *PYTHON,
+        "benchmarks",
+        f"--out={folder}",
+        *(["--device=cpu", "--quick"] if rehearse else ["--device=cuda"]),
+    ]
     untimed = {"tests": [*pytest, *spread]}
     for tool in ("memcheck", "racecheck"):
-        untimed[tool] = [*([] if rehearse else [*sanitizer, f"--tool={tool}"]), *pytest, "-m", "small"]
+        untimed[tool] = [
+            *([] if rehearse else [*sanitizer, f"--tool={tool}"]),
+            *pytest,
+            "-m",
+            "small",
+        ]
+    untimed["racecheck"].append("--no-cudnn")
     # This fills torch.compile's cache while nothing is being timed.
     for dtype in ("float32", "bfloat16"):
         untimed[f"compile-{dtype}"] = [*benchmarks, "simam", f"--dtype={dtype}", "--check-only"]

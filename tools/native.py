@@ -62,13 +62,24 @@ class Library:
         folders = [package_folder(name) / "include" for name in ("pybind11", "torch")]
         includes = [f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))]
         # LibTorch's stable ABI as of 2.10: one build loads in that release and in every later one.
-        self.add_cxx(sources, ["-O2", "-DTORCH_TARGET_VERSION=0x020a000000000000", *includes, *flags])
+        self.add_cxx(
+            sources, ["-O2", "-DTORCH_TARGET_VERSION=0x020a000000000000", *includes, *flags]
+        )
 
     def link(self, target: Path, flags: Sequence[str] = ()) -> Path:
         torch = [f"-L{package_folder('torch') / 'lib'}", "-ltorch_cpu"]
         if sys.platform == "darwin":
             torch += ["-undefined", "dynamic_lookup"]
-        link = [*self.cxx, "-shared", *self.flags, *self.commands, *torch, *flags, "-o", str(target)]
+        link = [
+            *self.cxx,
+            "-shared",
+            *self.flags,
+            *self.commands,
+            *torch,
+            *flags,
+            "-o",
+            str(target),
+        ]
         lines = ["rule run", "  command = $command_line", "  description = $out"]
         for name, (source, command) in self.commands.items():
             lines += [f"build {name}: run {_path(source)}", f"  depfile = {name}.d", "  deps = gcc"]
@@ -106,11 +117,17 @@ def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] 
         maths = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
         for op in OPS:
             tuning = GCC_INTERLEAVE if op == "simam" and is_gcc(cxx) else []
-            library.add_cxx([CSRC / op / "cpu.cpp"], [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable], f".{name}")
+            library.add_cxx(
+                [CSRC / op / "cpu.cpp"],
+                [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable],
+                f".{name}",
+            )
     return library.link(package / f"_cpu{SUFFIX}")
 
 
-def build_cuda(cxx: list[str], cuda: Cuda, folder: Path, package: Path, strict: bool = False) -> Path:
+def build_cuda(
+    cxx: list[str], cuda: Cuda, folder: Path, package: Path, strict: bool = False
+) -> Path:
     architectures = cuda.architectures()
     library = Library(folder / "cuda", cxx, STRICT if strict else [])
     library.add_bindings(
@@ -123,7 +140,10 @@ def build_cuda(cxx: list[str], cuda: Cuda, folder: Path, package: Path, strict: 
     for source in [*cuda_kernels(), CSRC / "common/cuda_probe.cu"]:
         # The fused convolution uses instructions that only Hopper has, and is only called there.
         names = ["sm_90a"] if source.name == "cuda_fused.cu" else architectures
-        library.add(source, [*nvcc, *(f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names)])
+        library.add(
+            source,
+            [*nvcc, *(f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names)],
+        )
     # A private, static runtime: torch's own may be of another major version.
     runtime = ["-lcudart_static", "-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]
     return library.link(package / f"_cuda{SUFFIX}", [*cuda.library_flags(), *runtime])
@@ -138,14 +158,18 @@ def build(folder: Path, package: Path, strict: bool = False) -> list[Path]:
     built = [build_cpu(cxx, folder, package, STRICT if strict else [])]
     cuda = find_cuda()
     if cuda is None:
-        print("fracconv: building without nvcc; CUDA tensors will use plain PyTorch", file=sys.stderr)
+        print(
+            "fracconv: building without nvcc; CUDA tensors will use plain PyTorch", file=sys.stderr
+        )
         return built
     return [*built, build_cuda(cxx, cuda, folder, package, strict)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build the native modules in the checkout.")
-    parser.add_argument("--strict", action="store_true", help="fail on warnings and register spills")
+    parser.add_argument(
+        "--strict", action="store_true", help="fail on warnings and register spills"
+    )
     try:
         build(ROOT / "build", ROOT / "fracconv", parser.parse_args().strict)
     except subprocess.CalledProcessError as error:

@@ -64,14 +64,16 @@ class Cuda:
         for entry in filter(None, requested):
             match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
             if match is None:
-                raise ValueError(f"TORCH_CUDA_ARCH_LIST must look like '8.6;9.0+PTX', got {entry!r}")
+                raise ValueError(
+                    f"TORCH_CUDA_ARCH_LIST must look like '8.6;9.0+PTX', got {entry!r}"
+                )
             number = match[1] + match[2]
             # Container images list every GPU that their torch was built for.
             if number in known and int(number) >= OLDEST_ARCHITECTURE:
                 names += [f"sm_{number}", *([f"compute_{number}"] if match[3] else [])]
         if not names:
             raise ValueError(
-                f"TORCH_CUDA_ARCH_LIST names no GPU of 7.5 or newer that this nvcc knows: {requested}"
+                f"TORCH_CUDA_ARCH_LIST has no GPU from 7.5 on that this nvcc knows: {requested}"
             )
         return list(dict.fromkeys(names))
 

@@ -21,7 +21,8 @@ std::tuple<Tensor, Tensor> assign(Tensor pred_boxes, Tensor cls_logits, Optional
                                   int64_t rule, int64_t top_m, double keep_fraction) {
   require(cls_logits.dim() == 3 && cls_logits.size(2) > 0,
           "cls_logits must be (B, A, C) with C at least 1, got ", ShapeOf{cls_logits});
-  const int64_t batch = cls_logits.size(0), count = cls_logits.size(1), classes = cls_logits.size(2);
+  const int64_t batch = cls_logits.size(0), count = cls_logits.size(1),
+                classes = cls_logits.size(2);
   require(gt_labels.dim() == 2 && gt_labels.size(0) == batch, "gt_labels must be (", batch,
           ", G), got ", ShapeOf{gt_labels});
   const int64_t boxes = gt_labels.size(1);
@@ -38,7 +39,8 @@ std::tuple<Tensor, Tensor> assign(Tensor pred_boxes, Tensor cls_logits, Optional
   AssignParams params{};
   params.pred_boxes = view_of(pred_boxes, "pred_boxes", pred_boxes, {batch, count, 4});
   params.cls_logits = view_of(cls_logits, "cls_logits", pred_boxes, {batch, count, classes});
-  if (obj_logits) params.obj_logits = view_of(*obj_logits, "obj_logits", pred_boxes, {batch, count});
+  if (obj_logits)
+    params.obj_logits = view_of(*obj_logits, "obj_logits", pred_boxes, {batch, count});
   if (Rule(rule) == Rule::rtmdet) params.obj_logits = {};
   params.points = view_of(points, "points", pred_boxes, {count, 2});
   params.strides = view_of(strides, "strides", pred_boxes, {count});

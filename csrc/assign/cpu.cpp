@@ -18,7 +18,9 @@ struct Best {
   Ranked<Real> entries[kMaxTopM];
 
   explicit Best(int wanted) : capacity(wanted) {}
-  Ranked<Real> to_beat() const { return count < capacity ? Ranked<Real>::last() : entries[count - 1]; }
+  Ranked<Real> to_beat() const {
+    return count < capacity ? Ranked<Real>::last() : entries[count - 1];
+  }
   FRACCONV_INLINE void offer(Ranked<Real> entry) {
     if (!(entry < to_beat())) return;
     int place = count < capacity ? count++ : count - 1;
@@ -118,7 +120,8 @@ class ImageAssigner {
     };
     if (pairs.over_boxes) {
       const Point<V> point = pool_.candidates.repeated(pairs.fixed).point;
-      sweep(truth_.boxes.size(), [&](int64_t first) { return test(point, truth_.boxes.from(first)); });
+      sweep(truth_.boxes.size(),
+            [&](int64_t first) { return test(point, truth_.boxes.from(first)); });
     } else {
       const Box<V> box = truth_.boxes.repeated(pairs.fixed);
       sweep(pool_.candidates.size(),
@@ -155,7 +158,9 @@ void check_truth(const AssignParams& params) {
     for (int row = 0; row < params.boxes; ++row) {
       const int64_t label = params.label(image, row);
       if (label < 0) continue;
-      const auto place = [&] { return "[" + std::to_string(image) + ", " + std::to_string(row) + "]"; };
+      const auto place = [&] {
+        return "[" + std::to_string(image) + ", " + std::to_string(row) + "]";
+      };
       if (label >= params.classes) {
         throw std::invalid_argument("gt_labels must be below the number of classes, " +
                                     std::to_string(params.classes) + ", got " +
@@ -163,7 +168,8 @@ void check_truth(const AssignParams& params) {
       }
       if (!load_box<Real>(params.gt_boxes, image, row).finite()) {
         throw std::invalid_argument(
-            "gt_boxes must be finite in rows that are not padding, got NaN or infinity at " + place());
+            "gt_boxes must be finite in rows that are not padding, got NaN or infinity at " +
+            place());
       }
     }
   }
@@ -180,17 +186,20 @@ void run(const AssignParams& params) {
       std::fill_n(gt_index, params.predictions, -1);
       std::fill_n(overlap, params.predictions, Real(0));
       const Truth<Real> truth(params, image);
-      if (!truth.rows.empty()) ImageAssigner<Real>(params, image, grid, truth).write(gt_index, overlap);
+      if (!truth.rows.empty())
+        ImageAssigner<Real>(params, image, grid, truth).write(gt_index, overlap);
     }
   };
   if (params.batch < thread_count()) return assign_images(0, params.batch);
-  parallel_for(params.batch, grain_for(params.predictions + 1000 * int64_t{params.boxes}), assign_images);
+  parallel_for(params.batch, grain_for(params.predictions + 1000 * int64_t{params.boxes}),
+               assign_images);
 }
 
 }  // namespace
 }  // namespace fracconv::FRACCONV_ISA
 
 template <>
-void fracconv::dynamic_k_assign<fracconv::FRACCONV_ISA::kTarget>(const AssignParams& params, Context&) {
+void fracconv::dynamic_k_assign<fracconv::FRACCONV_ISA::kTarget>(const AssignParams& params,
+                                                                 Context&) {
   params.in_double ? FRACCONV_ISA::run<double>(params) : FRACCONV_ISA::run<float>(params);
 }

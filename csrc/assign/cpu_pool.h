@@ -108,7 +108,8 @@ struct Points {
           around = {smaller(point.x - margin, around.x1), smaller(point.y - margin, around.y1),
                     larger(point.x + margin, around.x2), larger(point.y + margin, around.y2)};
         }
-        reach.set(run, {-(-around.x1).max(), -(-around.y1).max(), around.x2.max(), around.y2.max()});
+        reach.set(run,
+                  {-(-around.x1).max(), -(-around.y1).max(), around.x2.max(), around.y2.max()});
       }
     });
   }
@@ -123,12 +124,14 @@ struct Points {
     const V top = smaller(box.y1, box.y2), bottom = larger(box.y1, box.y2);
     for (int64_t runs = begin; runs < end; runs += kLanes<Real>) {
       const Box<V> run = reach.from(runs);
-      each_lane((run.x1 < right) & (run.x2 > left) & (run.y1 < bottom) & (run.y2 > top), [&](int r) {
-        const int64_t first = (runs + r) * kRun, last = std::min(first + kRun, points.size());
-        for (int64_t a = first; a < last; a += kLanes<Real>) {
-          each_lane(is_member(rule, points.from(a), box), [&](int lane) { body(int(a) + lane); });
-        }
-      });
+      each_lane(
+          (run.x1 < right) & (run.x2 > left) & (run.y1 < bottom) & (run.y2 > top), [&](int r) {
+            const int64_t first = (runs + r) * kRun, last = std::min(first + kRun, points.size());
+            for (int64_t a = first; a < last; a += kLanes<Real>) {
+              each_lane(is_member(rule, points.from(a), box),
+                        [&](int lane) { body(int(a) + lane); });
+            }
+          });
     }
   }
 };
@@ -138,7 +141,9 @@ template <typename Real, typename T>
 FRACCONV_INLINE Real best_logit(const T* logits, int classes, int64_t stride) {
   using Wide = RealOf<T>;
   constexpr int lanes = kLanes<Wide>;
-  const auto keep = [](auto best, auto logit) { return choose(logit == logit, larger(logit, best), logit); };
+  const auto keep = [](auto best, auto logit) {
+    return choose(logit == logit, larger(logit, best), logit);
+  };
   if (stride == 1 && classes >= lanes) {
     Vec<Wide> best = load(logits + classes - lanes);
     for (int c = 0; c + lanes < classes; c += lanes) best = keep(best, load(logits + c));
@@ -159,18 +164,22 @@ class Pool {
   std::vector<int> indices;  // Ascending.
   Columns<Candidate, Real> candidates;
 
-  Pool(const AssignParams& params, int64_t image, const Points<Real>& grid, const Truth<Real>& truth)
+  Pool(const AssignParams& params, int64_t image, const Points<Real>& grid,
+       const Truth<Real>& truth)
       : indices(find_members(params, image, grid, truth)), candidates(indices.size()) {
     const int64_t count = indices.size(), cost = 8 * kWidth * (params.classes + 4);
     parallel_for(ceil_div(count, kWidth), grain_for(cost), [&](int64_t begin, int64_t end) {
       for (int64_t first = begin * kWidth; first < end * kWidth; first += kWidth) {
         int rows[kWidth];
-        for (int lane = 0; lane < kWidth; ++lane) rows[lane] = indices[std::min(first + lane, count - 1)];
-        const V obj = vector_of<Real>([&](int lane) { return load_obj<Real>(params, image, rows[lane]); });
+        for (int lane = 0; lane < kWidth; ++lane)
+          rows[lane] = indices[std::min(first + lane, count - 1)];
+        const V obj =
+            vector_of<Real>([&](int lane) { return load_obj<Real>(params, image, rows[lane]); });
         const V sums = class_sums(params, image, rows, obj);
         for (int lane = 0; lane < kWidth && first + lane < count; ++lane) {
-          candidates.set(first + lane, {load_box<Real>(params.pred_boxes, image, rows[lane]),
-                                        grid.points.get(rows[lane]), obj.raw[lane], sums.raw[lane]});
+          candidates.set(first + lane,
+                         {load_box<Real>(params.pred_boxes, image, rows[lane]),
+                          grid.points.get(rows[lane]), obj.raw[lane], sums.raw[lane]});
         }
       }
     });
@@ -269,9 +278,11 @@ class Pool {
 
     for (int64_t g = 0; g < truth.boxes.size(); ++g) {
       uint8_t seen = 0;
-      grid.each_member(params.rule, truth, g, 0, grid.reach.size(), [&](int a) { seen |= flags[a]; });
+      grid.each_member(params.rule, truth, g, 0, grid.reach.size(),
+                       [&](int a) { seen |= flags[a]; });
       if (seen & kKept) continue;
-      grid.each_member(params.rule, truth, g, 0, grid.reach.size(), [&](int a) { flags[a] = kMember; });
+      grid.each_member(params.rule, truth, g, 0, grid.reach.size(),
+                       [&](int a) { flags[a] = kMember; });
     }
   }
 };

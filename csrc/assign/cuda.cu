@@ -201,17 +201,18 @@ void run(const AssignParams& params, Context& context) {
   };
   Workspace<Real> work;
   carve(work.pool, count), carve(work.scores, count), carve(work.class_sums, count);
-  carve(work.claimants, count), carve(work.pool_indices, count), carve(work.pool_sizes, params.batch);
+  carve(work.claimants, count), carve(work.pool_indices, count),
+      carve(work.pool_sizes, params.batch);
   carve(work.flags, count), carve(work.rescued, count);
 
   const int64_t per_prediction = params.batch * ceil_div(params.predictions, kThreads);
   const int64_t per_box = params.batch * params.boxes;
   const int group = next_power_of_two(ceil_div(params.classes, 12), kWarp);
-  launch(assign_survey_kernel<Real>, {per_prediction, kThreads, sizeof(SurveyMemory<Real>)}, context,
-         params, work, group);
+  launch(assign_survey_kernel<Real>, {per_prediction, kThreads, sizeof(SurveyMemory<Real>)},
+         context, params, work, group);
   if (filters) {
-    launch(assign_filter_kernel<Real>, {params.batch, kFilterThreads, sizeof(FilterMemory)}, context,
-           params, work);
+    launch(assign_filter_kernel<Real>, {params.batch, kFilterThreads, sizeof(FilterMemory)},
+           context, params, work);
     launch(assign_rescue_kernel<Real>, {per_box, kThreads}, context, params, work);
   }
   launch(assign_gather_kernel<Real>, {per_prediction, kThreads}, context, params, work);

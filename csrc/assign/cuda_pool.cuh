@@ -95,7 +95,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const int count = shared.listed_count;
   for (int first = 0; first < count; first += kThreads / group) {
-    const int entry = first + threadIdx.x / group, listing = entry < count ? shared.listed[entry] : 0;
+    const int entry = first + threadIdx.x / group,
+              listing = entry < count ? shared.listed[entry] : 0;
     const int owner = listing < 0 ? ~listing : listing;
     Real sum[1] = {}, best = -Real(INFINITY);
     bool broken = false;
@@ -155,7 +156,8 @@ __global__ void __launch_bounds__(kFilterThreads)
     __syncthreads();
     for (int a = threadIdx.x; a < params.predictions; a += kFilterThreads) {
       if ((key_of(a) & key_mask) != key || (~a & order_mask) != order) continue;
-      atomicAdd(&shared.histogram[(shift >= 32 ? key_of(a) >> (shift - 32) : ~a >> shift) & 255], 1);
+      atomicAdd(&shared.histogram[(shift >= 32 ? key_of(a) >> (shift - 32) : ~a >> shift) & 255],
+                1);
     }
     __syncthreads();
     if (threadIdx.x < 256) {

@@ -146,7 +146,8 @@ struct Vec {
     Real lanes[kLanes<Real>];
     memcpy(lanes, &raw, sizeof raw);
     for (int half = kLanes<Real> / 2; half > 0; half /= 2) {
-      for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+      for (int lane = 0; lane < half; ++lane)
+        lanes[lane] = combine(lanes[lane], lanes[lane + half]);
     }
     return lanes[0];
   }
@@ -248,7 +249,8 @@ FRACCONV_INLINE void store(T* target, Vec<RealOf<T>> value, Whole) {
 template <typename T>
 FRACCONV_INLINE Vec<RealOf<T>> load(const T* source, Part part) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps((1 << part.count) - 1, source);
+  if constexpr (std::is_same_v<T, float>)
+    return _mm512_maskz_loadu_ps((1 << part.count) - 1, source);
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm256_maskload_ps(source, __m256i(first_lanes<float>(part.count).raw));
@@ -292,19 +294,21 @@ FRACCONV_INLINE void each_vector(int64_t count, Body&& body) {
   if (offset < count) body(offset, Part{int(count - offset)});
 }
 
-// As each_vector, calling `use(offset, compute(offset, part), part)`. Four are computed before any is
-// used: one long chain of dependent operations would leave the processor mostly waiting.
+// As each_vector, calling `use(offset, compute(offset, part), part)`. Four are computed before any
+// is used: one long chain of dependent operations would leave the processor mostly waiting.
 template <typename Real, typename Compute, typename Use>
 FRACCONV_INLINE void each_vector_overlapped(int64_t count, Compute compute, Use use) {
   constexpr int lanes = kLanes<Real>;
   int64_t done = 0;
   for (; done + 4 * lanes <= count; done += 4 * lanes) {
-    const decltype(compute(0, Whole{})) results[] = {compute(done, Whole{}), compute(done + lanes, Whole{}),
-                                 compute(done + 2 * lanes, Whole{}), compute(done + 3 * lanes, Whole{})};
+    const decltype(compute(0, Whole{})) results[] = {
+        compute(done, Whole{}), compute(done + lanes, Whole{}), compute(done + 2 * lanes, Whole{}),
+        compute(done + 3 * lanes, Whole{})};
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) use(done + i * lanes, results[i], Whole{});
   }
-  each_vector<Real>(count - done, [&](int64_t i, auto part) { use(done + i, compute(done + i, part), part); });
+  each_vector<Real>(count - done,
+                    [&](int64_t i, auto part) { use(done + i, compute(done + i, part), part); });
 }
 
 }  // namespace fracconv::FRACCONV_ISA

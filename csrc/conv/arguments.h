@@ -10,7 +10,8 @@ struct Pair {
   int64_t height, width;
 };
 
-inline Field field_of(const OptionalTensor& field, double height, double width, const Tensor& like) {
+inline Field field_of(const OptionalTensor& field, double height, double width,
+                      const Tensor& like) {
   if (!field) {
     require(height >= 1 && width >= 1 && is_finite(height) && is_finite(width),
             "field must be finite and at least 1, got (", height, ", ", width, ")");
@@ -29,7 +30,9 @@ inline Geometry geometry_of(Pair side, Pair taps, Pair stride, const Field& fiel
   require(stride.height >= 1 && stride.width >= 1, "stride must be at least 1, got (",
           stride.height, ", ", stride.width, ")");
   // A stride past the side gives one output, as the side itself does.
-  const auto limit = [](int64_t step, int64_t size) { return int(smaller(step, larger<int64_t>(size, 1))); };
+  const auto limit = [](int64_t step, int64_t size) {
+    return int(smaller(step, larger<int64_t>(size, 1)));
+  };
   return {{int(taps.height), int(taps.width)},
           {limit(stride.height, side.height), limit(stride.width, side.width)},
           {int(side.height), int(side.width)},
@@ -37,8 +40,8 @@ inline Geometry geometry_of(Pair side, Pair taps, Pair stride, const Field& fiel
 }
 
 inline void require_groups(int64_t groups, int64_t channels, const char* name) {
-  require(groups >= 1 && channels % groups == 0, "groups must be positive and divide the ", channels,
-          " channels of ", name, ", got ", groups);
+  require(groups >= 1 && channels % groups == 0, "groups must be positive and divide the ",
+          channels, " channels of ", name, ", got ", groups);
 }
 
 // May replace `bias` by a contiguous copy.

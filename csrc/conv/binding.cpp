@@ -24,7 +24,8 @@ struct Problem {
     require_groups(groups, taps.batch, "the output");
     require_like(w, "weight", x, {taps.batch, in.channels / groups, taps.height, taps.width});
     require(taps.size() > 0, "weight must not be empty, got shape ", ShapeOf{w});
-    require(!kOnGpu || (groups == in.channels && groups == taps.batch), "groups must equal the channels");
+    require(!kOnGpu || (groups == in.channels && groups == taps.batch),
+            "groups must equal the channels");
     params.geometry = geometry_of({in.height, in.width}, {taps.height, taps.width}, stride, field);
     params.groups = groups, params.input = in, params.weight = taps;
     output_shape = {in.batch, taps.batch, ceil_div(in.height, params.geometry.stride[0]),
@@ -34,13 +35,15 @@ struct Problem {
 
 Tensor forward(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor field,
                double field_h, double field_w, int64_t stride_h, int64_t stride_w, int64_t groups) {
-  Problem problem(input, weight, field_of(field, field_h, field_w, input), {stride_h, stride_w}, groups);
+  Problem problem(input, weight, field_of(field, field_h, field_w, input), {stride_h, stride_w},
+                  groups);
   ConvParams& params = problem.params;
   params.bias = bias_data(bias, input, params.weight.batch);
   const Dense output = dense_empty(input, problem.output_shape, params.input.channels_last);
   params.output = output.map;
   if (output.map.size() > 0) {
-    run_on(input, [&](auto target, Context& context) { conv_forward<target.value>(params, context); });
+    run_on(input,
+           [&](auto target, Context& context) { conv_forward<target.value>(params, context); });
   }
   return output.tensor;
 }
@@ -50,7 +53,8 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor grad_output, Tensor input, Te
                                             OptionalTensor field, double field_h, double field_w,
                                             int64_t stride_h, int64_t stride_w, int64_t groups,
                                             bool needs_input, bool needs_weight, bool needs_field) {
-  Problem problem(input, weight, field_of(field, field_h, field_w, input), {stride_h, stride_w}, groups);
+  Problem problem(input, weight, field_of(field, field_h, field_w, input), {stride_h, stride_w},
+                  groups);
   ConvParams& params = problem.params;
   require_like(grad_output, "grad_output", input, problem.output_shape);
   const Dense grad = dense(grad_output, "grad_output", kLayout);
@@ -68,7 +72,8 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor grad_output, Tensor input, Te
   if (params.input.size() == 0) {
     torch::stable::zero_(grad_weight.tensor), torch::stable::zero_(grad_field);
   } else {
-    run_on(input, [&](auto target, Context& context) { conv_backward<target.value>(params, context); });
+    run_on(input,
+           [&](auto target, Context& context) { conv_backward<target.value>(params, context); });
   }
   return {grad_input.tensor, grad_weight.tensor, grad_field};
 }

@@ -18,12 +18,14 @@ class Depthwise {
  public:
   explicit Depthwise(const ConvParams& params)
       : params_(params),
-        plans_{folded_plan(params.geometry, 0, params.grad_field), folded_plan(params.geometry, 1, params.grad_field)},
+        plans_{folded_plan(params.geometry, 0, params.grad_field),
+               folded_plan(params.geometry, 1, params.grad_field)},
         channels_(params.input.channels),
         run_(round_up(channels_, kLanes<Real>)),
         samples_(int64_t{plans_.y.count()} * plans_.x.count()),
         block_{0, 1, 0, channels_, params.weight.image_size(), run_},
-        round_(images_at_once(params.input.batch, 3 * params.input.pixels() * run_ * sizeof(Real), thread_count() * (4 << 20))),
+        round_(images_at_once(params.input.batch, 3 * params.input.pixels() * run_ * sizeof(Real),
+                              thread_count() * (4 << 20))),
         weights_(samples_ * run_),
         zeros_(run_) {
     plans_.pack<Real>(params.weight, block_, sample_in(weights_.data()));
@@ -44,22 +46,27 @@ class Depthwise {
 
   void backward() const {
     const bool needs_weights = params_.grad_weight.data || params_.grad_field;
-    const int64_t parts = needs_weights ? thread_count() : 0, taps_size = params_.weight.pixels() * run_;
+    const int64_t parts = needs_weights ? thread_count() : 0,
+                  taps_size = params_.weight.pixels() * run_;
     const Zeros<double> totals(parts * samples_ * run_);
     Staged<Real> input = stage(needs_weights ? params_.input : Map{});
     Staged<Real> grad_output = stage(params_.output), grad_input = stage(params_.grad_input);
     for (int64_t first = 0; first < params_.input.batch; first += round_) {
-      const int64_t images = std::min(round_, params_.input.batch - first), rows = images * params_.output.height;
+      const int64_t images = std::min(round_, params_.input.batch - first),
+                    rows = images * params_.output.height;
       grad_output.read(first, images);
       input.read(first, images);
       grad_input.select(first, images);
-      if (params_.grad_input.data) convolve<true>(grad_output, grad_input, params_.input, images, zeros_.data());
+      if (params_.grad_input.data)
+        convolve<true>(grad_output, grad_input, params_.input, images, zeros_.data());
       grad_input.write_back();
-      parallel_for(parts, grain_for(rows * row_cost() / thread_count()), [&](int64_t begin, int64_t end) {
-        for (int64_t part = begin; part < end; ++part) {
-          correlate(input, grad_output, cut(rows, parts, part), cut(rows, parts, part + 1), &totals[part * samples_ * run_]);
-        }
-      });
+      parallel_for(parts, grain_for(rows * row_cost() / thread_count()),
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t part = begin; part < end; ++part) {
+                       correlate(input, grad_output, cut(rows, parts, part),
+                                 cut(rows, parts, part + 1), &totals[part * samples_ * run_]);
+                     }
+                   });
     }
     if (!needs_weights) return;
 
@@ -72,7 +79,8 @@ class Depthwise {
     double grad_field[2] = {};
     plans_.unpack(params_.weight, block_, sample_in(grad_samples.data()), grad_taps.data(),
                   params_.grad_field ? grad_field : nullptr);
-    write_gradients(params_, grad_taps.data(), 1, 1, taps_size, grad_field, 1, [&](int64_t) { return block_; });
+    write_gradients(params_, grad_taps.data(), 1, 1, taps_size, grad_field, 1,
+                    [&](int64_t) { return block_; });
   }
 
  private:
@@ -98,20 +106,23 @@ class Depthwise {
 
   // Fills `links` for the pixels from (y, x) on, and returns how many there are.
   template <bool kTransposed>
-  FRACCONV_INLINE int64_t link(const Real* image, int64_t pitch, int64_t y, int64_t x, Link* links) const {
+  FRACCONV_INLINE int64_t link(const Real* image, int64_t pitch, int64_t y, int64_t x,
+                               Link* links) const {
     const int64_t width = kTransposed ? plans_.x.outputs : plans_.x.side;
     const int64_t end = kTransposed ? plans_.x.side : plans_.x.outputs;
     int64_t count = 0;
     for (int j = 0; j < plans_.x.count(); ++j) {
       int64_t columns[kPixels];
-      for (int p = 0; p < kPixels; ++p) columns[p] = x + p < end ? linked<kTransposed>(plans_.x, j, x + p) : -1;
+      for (int p = 0; p < kPixels; ++p)
+        columns[p] = x + p < end ? linked<kTransposed>(plans_.x, j, x + p) : -1;
       for (int i = 0; i < plans_.y.count(); ++i) {
         const int64_t row = linked<kTransposed>(plans_.y, i, y);
         if (row < 0) continue;
         Link& entry = links[count++];
         entry.weights = (i * plans_.x.count() + j) * run_;
         for (int p = 0; p < kPixels; ++p) {
-          entry.pixels[p] = columns[p] < 0 ? zeros_.data() : image + (row * width + columns[p]) * pitch;
+          entry.pixels[p] =
+              columns[p] < 0 ? zeros_.data() : image + (row * width + columns[p]) * pitch;
         }
       }
     }
@@ -122,18 +133,21 @@ class Depthwise {
   template <typename Body>
   FRACCONV_INLINE void each_strip(Body body) const {
     int64_t c = 0;
-    for (; c + 3 * kLanes<Real> <= run_; c += 3 * kLanes<Real>) body(c, std::integral_constant<int, 3>{});
+    for (; c + 3 * kLanes<Real> <= run_; c += 3 * kLanes<Real>)
+      body(c, std::integral_constant<int, 3>{});
     if (run_ - c == 2 * kLanes<Real>) body(c, std::integral_constant<int, 2>{});
     if (run_ - c == kLanes<Real>) body(c, std::integral_constant<int, 1>{});
   }
 
   template <bool kTransposed>
-  void convolve(const Staged<Real>& source, const Staged<Real>& target, const Map& shape, int64_t images, const Real* bias) const {
+  void convolve(const Staged<Real>& source, const Staged<Real>& target, const Map& shape,
+                int64_t images, const Real* bias) const {
     parallel_for(images * shape.height, grain_for(row_cost()), [&](int64_t begin, int64_t end) {
       const Scratch<Link> links(samples_);
       for (int64_t row = begin; row < end; ++row) {
         for (int64_t x = 0; x < shape.width; x += kPixels) {
-          const int64_t count = link<kTransposed>(source.image(row / shape.height), source.pitch(), row % shape.height, x, links.data());
+          const int64_t count = link<kTransposed>(source.image(row / shape.height), source.pitch(),
+                                                  row % shape.height, x, links.data());
           Real* result = target.image(0) + (row * shape.width + x) * target.pitch();
           each_strip([&](int64_t c, auto vectors) {
             V sums[kPixels][vectors.value];
@@ -144,13 +158,15 @@ class Depthwise {
 #pragma GCC unroll 3
               for (int v = 0; v < vectors.value; ++v) {
                 const V weight = load(&weights_[entry->weights + c + v * kLanes<Real>]);
-                for (int p = 0; p < kPixels; ++p) sums[p][v] += weight * load(entry->pixels[p] + c + v * kLanes<Real>);
+                for (int p = 0; p < kPixels; ++p)
+                  sums[p][v] += weight * load(entry->pixels[p] + c + v * kLanes<Real>);
               }
             }
 #pragma GCC unroll 4
             for (int p = 0; p < kPixels; ++p) {
               if (x + p >= shape.width) break;
-              for (int v = 0; v < vectors; ++v) store(result + p * target.pitch() + c + v * kLanes<Real>, sums[p][v]);
+              for (int v = 0; v < vectors; ++v)
+                store(result + p * target.pitch() + c + v * kLanes<Real>, sums[p][v]);
             }
           });
         }
@@ -159,7 +175,8 @@ class Depthwise {
   }
 
   // Adds the gradient of the samples' weights, over output rows [begin, end), to `totals`.
-  void correlate(const Staged<Real>& input, const Staged<Real>& grad_output, int64_t begin, int64_t end, double* totals) const {
+  void correlate(const Staged<Real>& input, const Staged<Real>& grad_output, int64_t begin,
+                 int64_t end, double* totals) const {
     const Map& shape = params_.output;
     const Scratch<Link> links(samples_);
     const Zeros<Real> sums(samples_ * run_);
@@ -171,13 +188,15 @@ class Depthwise {
     };
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t x = 0; x < shape.width; x += kPixels) {
-        const int64_t count = link<false>(input.image(row / shape.height), input.pitch(), row % shape.height, x, links.data());
+        const int64_t count = link<false>(input.image(row / shape.height), input.pitch(),
+                                          row % shape.height, x, links.data());
         const Real* grad = grad_output.image(0) + (row * shape.width + x) * grad_output.pitch();
         each_strip([&](int64_t c, auto vectors) {
           V grads[kPixels][vectors.value];
 #pragma GCC unroll 4
           for (int p = 0; p < kPixels; ++p) {
-            const Real* pixel = x + p < shape.width ? grad + p * grad_output.pitch() : zeros_.data();
+            const Real* pixel =
+                x + p < shape.width ? grad + p * grad_output.pitch() : zeros_.data();
             for (int v = 0; v < vectors; ++v) grads[p][v] = load(pixel + c + v * kLanes<Real>);
           }
           for (const Link* entry = links.data(); entry < links.data() + count; ++entry) {
@@ -186,7 +205,8 @@ class Depthwise {
 #pragma GCC unroll 3
             for (int v = 0; v < vectors.value; ++v) {
               V sum = load(address + v * kLanes<Real>);
-              for (int p = 0; p < kPixels; ++p) sum += grads[p][v] * load(held.pixels[p] + c + v * kLanes<Real>);
+              for (int p = 0; p < kPixels; ++p)
+                sum += grads[p][v] * load(held.pixels[p] + c + v * kLanes<Real>);
               store(address + v * kLanes<Real>, sum);
             }
           }

@@ -79,15 +79,18 @@ FRACCONV_INLINE void multiply_rest(const Product<Real>& product, int64_t first_r
 template <typename Real, int kVectors = kTileVectors>
 __attribute__((noinline)) void multiply(const Product<Real>& product) {
   if constexpr (kVectors > 1) {
-    if (product.width <= (kVectors - 1) * kLanes<Real>) return multiply<Real, kVectors - 1>(product);
+    if (product.width <= (kVectors - 1) * kLanes<Real>)
+      return multiply<Real, kVectors - 1>(product);
   }
   constexpr int kLine = 64 / sizeof(Real);
   const int64_t tiles = product.rows / kTileRows;
-  const int64_t lines = product.upcoming ? product.segments * product.depth * kPanel<Real> / kLine : 0;
+  const int64_t lines =
+      product.upcoming ? product.segments * product.depth * kPanel<Real> / kLine : 0;
   const int64_t lines_each = lines / (tiles + 1);
   const Real* upcoming = product.upcoming;
   for (int64_t tile = 0; tile < tiles; ++tile) {
-    for (int64_t line = 0; line < lines_each; ++line, upcoming += kLine) __builtin_prefetch(upcoming, 0, 2);
+    for (int64_t line = 0; line < lines_each; ++line, upcoming += kLine)
+      __builtin_prefetch(upcoming, 0, 2);
     multiply_tile<kTileRows, kVectors>(product, tile * kTileRows);
   }
   multiply_rest<kTileRows - 1, kVectors>(product, tiles * kTileRows);

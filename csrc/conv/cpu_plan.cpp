@@ -36,7 +36,8 @@ Matrix winograd_weights(const Matrix& folded) {
   Matrix result(kWinogradSamples, folded.columns);
   for (int64_t tap = 0; tap < folded.columns; ++tap) {
     for (int i = 0; i < 5; ++i) {
-      result(i, tap) = (folded(0, tap) + points[i] * (folded(1, tap) + points[i] * folded(2, tap))) / scales[i];
+      result(i, tap) =
+          (folded(0, tap) + points[i] * (folded(1, tap) + points[i] * folded(2, tap))) / scales[i];
     }
     result(5, tap) = folded(2, tap);
   }
@@ -60,7 +61,8 @@ AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
     for (int index = 0; index < taps; ++index) {
       const Tap<double> tap = tap_of<double>(geometry, axis, index);
       for (int end = 0; end < 2; ++end) {
-        if (tap.uses(end, with_slope) && std::abs(tap.offset[end]) < plan.side) body(index, tap, end);
+        if (tap.uses(end, with_slope) && std::abs(tap.offset[end]) < plan.side)
+          body(index, tap, end);
       }
     }
   };
@@ -73,7 +75,8 @@ AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
   for (const int offset : offsets) plan.samples.push_back(on_pixel(offset));
   plan.mixing = plan.mixing_slope = Matrix(plan.count(), taps);
   each_end([&](int index, const Tap<double>& tap, int end) {
-    const auto sample = std::lower_bound(offsets.begin(), offsets.end(), tap.offset[end]) - offsets.begin();
+    const auto sample =
+        std::lower_bound(offsets.begin(), offsets.end(), tap.offset[end]) - offsets.begin();
     plan.mixing(sample, index) += tap.weight(end);
     plan.mixing_slope(sample, index) += tap.slope(end);
   });
@@ -86,7 +89,8 @@ AxisPlan cheapest_plan(const Geometry& geometry, int axis, bool with_slope) {
   if (adjacent && plan.step == 1 && plan.side > 2) {
     plan.winograd = true;
     plan.step = kWinogradOutputs;
-    for (int offset = 2; offset <= kWinogradOutputs; ++offset) plan.samples.push_back(on_pixel(offset));
+    for (int offset = 2; offset <= kWinogradOutputs; ++offset)
+      plan.samples.push_back(on_pixel(offset));
     plan.mixing = winograd_weights(plan.mixing);
     plan.mixing_slope = winograd_weights(plan.mixing_slope);
     return plan;

@@ -13,12 +13,15 @@ template <int kBlock, typename Real, size_t... kLane>
 FRACCONV_INLINE void swap_blocks(Vec<Real>& a, Vec<Real>& b, std::index_sequence<kLane...>) {
   constexpr int lanes = kLanes<Real>;
 #ifdef __clang__
-  const Raw<Real> low = __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes - kBlock : kLane)...);
+  const Raw<Real> low =
+      __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes - kBlock : kLane)...);
   b = __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes : kLane + kBlock)...);
 #else
   using Indices = decltype(Mask<Real>::raw);
-  const Raw<Real> low = __builtin_shuffle(a.raw, b.raw, Indices{(kLane & kBlock ? kLane + lanes - kBlock : kLane)...});
-  b = __builtin_shuffle(a.raw, b.raw, Indices{(kLane & kBlock ? kLane + lanes : kLane + kBlock)...});
+  const Raw<Real> low = __builtin_shuffle(
+      a.raw, b.raw, Indices{(kLane & kBlock ? kLane + lanes - kBlock : kLane)...});
+  b = __builtin_shuffle(a.raw, b.raw,
+                        Indices{(kLane & kBlock ? kLane + lanes : kLane + kBlock)...});
 #endif
   a = low;
 }
@@ -46,7 +49,8 @@ void transpose_block(const From* source, int64_t source_pitch, To* target, int64
 #pragma GCC unroll 16
       for (int i = 0; i < lanes; ++i) {
         block[i] = Real(0);
-        if (covers(row_part, i)) block[i] = load(source + (row + i) * source_pitch + column, column_part);
+        if (covers(row_part, i))
+          block[i] = load(source + (row + i) * source_pitch + column, column_part);
       }
       transpose<Real>(block);
 #pragma GCC unroll 16
@@ -67,7 +71,8 @@ void copy_lanes(T* outer, int64_t lane_stride, int64_t item_stride, Real* inner,
   if (lane_stride == 1) {
     for (int64_t item = 0; item < items; ++item, outer += item_stride, inner += pitch) {
       each_vector<Real>(lanes, [&](int64_t lane, auto part) {
-        kReads ? store(inner + lane, load(outer + lane, part)) : store(outer + lane, load(inner + lane), part);
+        kReads ? store(inner + lane, load(outer + lane, part))
+               : store(outer + lane, load(inner + lane), part);
       });
     }
   } else if constexpr (kReads) {
@@ -105,14 +110,16 @@ class Staged {
 
   static bool is_ready(const Map& map, int64_t channels) {
     const bool full_precision = map.dtype == DType::float32 || map.dtype == DType::float64;
-    return full_precision && (map.channels_last || map.pixels() == 1) && channels % kLanes<Real> == 0;
+    return full_precision && (map.channels_last || map.pixels() == 1) &&
+           channels % kLanes<Real> == 0;
   }
 
   // Moves on to these images, leaving their contents undefined.
   void select(int64_t first_image, int64_t count) {
     first_image_ = first_image, count_ = count;
     data_ = copy_.data();
-    if (in_place_ && map_.data) data_ = map_.as<Real>() + map_.index(first_image, first_channel_, 0);
+    if (in_place_ && map_.data)
+      data_ = map_.as<Real>() + map_.index(first_image, first_channel_, 0);
   }
   void read(int64_t first_image, int64_t count) {
     select(first_image, count);
@@ -144,9 +151,11 @@ class Staged {
         for (int64_t item = begin; item < end; ++item) {
           const int64_t index = item / spans, first = item % spans * kSpan;
           for (int64_t group = 0; group < groups_; ++group) {
-            const int64_t start = map_.index(first_image_ + index, first_channel_ + group * channels_, first);
-            copy_lanes<kReads>(map_.as<decltype(element)>() + start, map_.channel_stride(), map_.pixel_stride(),
-                               image(index, group) + first * pitch_, pitch_, channels_, std::min(kSpan, pixels - first));
+            const int64_t start =
+                map_.index(first_image_ + index, first_channel_ + group * channels_, first);
+            copy_lanes<kReads>(map_.as<decltype(element)>() + start, map_.channel_stride(),
+                               map_.pixel_stride(), image(index, group) + first * pitch_, pitch_,
+                               channels_, std::min(kSpan, pixels - first));
           }
         }
       });
@@ -174,7 +183,9 @@ inline int64_t images_at_once(int64_t batch, int64_t bytes_each, int64_t budget)
 
 template <typename Real>
 struct Zeros : Scratch<Real> {
-  explicit Zeros(int64_t count) : Scratch<Real>(count) { std::fill_n(this->data(), count, Real(0)); }
+  explicit Zeros(int64_t count) : Scratch<Real>(count) {
+    std::fill_n(this->data(), count, Real(0));
+  }
 };
 
 }  // namespace fracconv::FRACCONV_ISA

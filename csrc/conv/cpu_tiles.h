@@ -18,8 +18,12 @@ struct Winograd {
     static FRACCONV_INLINE std::array<V, 6> apply(const V* d) {
       const V near_even = d[4] - d[2] * bb, near_odd = d[3] - d[1] * bb;
       const V far_even = d[4] - d[2] * aa, far_odd = d[3] - d[1] * aa;
-      return {d[4] - d[2] * (aa + bb) + d[0] * (aa * bb), near_even + near_odd * a, near_even - near_odd * a,
-              far_even + far_odd * b, far_even - far_odd * b, d[5] - d[3] * (aa + bb) + d[1] * (aa * bb)};
+      return {d[4] - d[2] * (aa + bb) + d[0] * (aa * bb),
+              near_even + near_odd * a,
+              near_even - near_odd * a,
+              far_even + far_odd * b,
+              far_even - far_odd * b,
+              d[5] - d[3] * (aa + bb) + d[1] * (aa * bb)};
     }
   };
   struct InputTransposed {
@@ -40,8 +44,8 @@ struct Winograd {
     static FRACCONV_INLINE std::array<V, 4> apply(const V* m) {
       const V near_even = m[1] + m[2], near_odd = m[1] - m[2];
       const V far_even = m[3] + m[4], far_odd = m[3] - m[4];
-      return {m[0] + near_even + far_even, near_odd * a + far_odd * b, near_even * aa + far_even * bb,
-              m[5] + near_odd * (aa * a) + far_odd * (bb * b)};
+      return {m[0] + near_even + far_even, near_odd * a + far_odd * b,
+              near_even * aa + far_even * bb, m[5] + near_odd * (aa * a) + far_odd * (bb * b)};
     }
   };
   struct OutputTransposed {
@@ -49,8 +53,12 @@ struct Winograd {
     static FRACCONV_INLINE std::array<V, 6> apply(const V* y) {
       const V near_even = y[0] + y[2] * aa, near_odd = y[1] + y[3] * aa;
       const V far_even = y[0] + y[2] * bb, far_odd = y[1] + y[3] * bb;
-      return {y[0], near_even + near_odd * a, near_even - near_odd * a,
-              far_even + far_odd * b, far_even - far_odd * b, y[3]};
+      return {y[0],
+              near_even + near_odd * a,
+              near_even - near_odd * a,
+              far_even + far_odd * b,
+              far_even - far_odd * b,
+              y[3]};
     }
   };
   struct Identity {
@@ -108,7 +116,8 @@ class TileBlock {
         }
       }
     };
-    const int64_t columns = std::min(across, count), to_edge = std::min(across - first % across, columns);
+    const int64_t columns = std::min(across, count),
+                  to_edge = std::min(across - first % across, columns);
     add_columns(to_edge, columns), add_columns(0, to_edge);
     find_rows(y_, &Tile::y, y_rows_), find_rows(x_, &Tile::x, x_rows_);
   }
@@ -174,7 +183,8 @@ class Tiles {
       combine(sample(i, j), length, terms, count);
       return sample(i, j);
     };
-    if (y_.winograd || x_.winograd) return along_both<typename W::Input>(y_.count(), x_.count(), length, fetch, sample, sample);
+    if (y_.winograd || x_.winograd)
+      return along_both<typename W::Input>(y_.count(), x_.count(), length, fetch, sample, sample);
     for (int i = 0; i < y_.count(); ++i) {
       for (int j = 0; j < x_.count(); ++j) fetch(i, j);
     }
@@ -186,36 +196,48 @@ class Tiles {
                const Real* image, int64_t pitch, double* grad_field) const {
     const auto sample = [&](int i, int j) { return samples + sample_index(y_, x_, i, j) * length; };
     if (y_.winograd || x_.winograd) {
-      along_both<typename W::InputTransposed>(y_.count(), x_.count(), length, sample, sample, sample);
+      along_both<typename W::InputTransposed>(y_.count(), x_.count(), length, sample, sample,
+                                              sample);
     }
     for (int i = 0; i < y_.count(); ++i) {
       for (int j = 0; j < x_.count(); ++j) {
         const Real* grad = sample(i, j);
-        each_corner(tile, i, j, grad_field, [&](int64_t pixel, double weight, double by_y, double by_x) {
-          if (grad_image && weight != 0) add_to(grad_image + pixel * grad_pitch, grad, length, Real(weight));
-          if (!grad_field || (by_y == 0 && by_x == 0)) return;
-          const double dot = Plans::dot(grad, image + pixel * pitch, length);
-          grad_field[0] += by_y * dot, grad_field[1] += by_x * dot;
-        });
+        each_corner(tile, i, j, grad_field,
+                    [&](int64_t pixel, double weight, double by_y, double by_x) {
+                      if (grad_image && weight != 0)
+                        add_to(grad_image + pixel * grad_pitch, grad, length, Real(weight));
+                      if (!grad_field || (by_y == 0 && by_x == 0)) return;
+                      const double dot = Plans::dot(grad, image + pixel * pitch, length);
+                      grad_field[0] += by_y * dot, grad_field[1] += by_x * dot;
+                    });
       }
     }
   }
 
   // Overwrites `products`.
-  void write_outputs(Real* products, int64_t length, Tile tile, const Real* bias, Real* image, int64_t pitch) const {
+  void write_outputs(Real* products, int64_t length, Tile tile, const Real* bias, Real* image,
+                     int64_t pitch) const {
     const auto product = [&](int i, int j) { return products + (i * x_.points() + j) * length; };
-    const auto output = [&](int i, int j) { return output_at(image, pitch, tile, i, j, unused_.data()); };
-    along_both<typename W::Output>(y_.points(), x_.points(), length, product, product, output, bias);
+    const auto output = [&](int i, int j) {
+      return output_at(image, pitch, tile, i, j, unused_.data());
+    };
+    along_both<typename W::Output>(y_.points(), x_.points(), length, product, product, output,
+                                   bias);
   }
 
-  void read_output_gradient(const Real* image, int64_t pitch, Tile tile, Real* products, int64_t length) const {
+  void read_output_gradient(const Real* image, int64_t pitch, Tile tile, Real* products,
+                            int64_t length) const {
     const auto product = [&](int i, int j) { return products + (i * x_.points() + j) * length; };
-    const auto output = [&](int i, int j) { return output_at<const Real>(image, pitch, tile, i, j, zeros_.data()); };
-    along_both<typename W::OutputTransposed>(y_.outputs_per_tile(), x_.outputs_per_tile(), length, output, product, product);
+    const auto output = [&](int i, int j) {
+      return output_at<const Real>(image, pitch, tile, i, j, zeros_.data());
+    };
+    along_both<typename W::OutputTransposed>(y_.outputs_per_tile(), x_.outputs_per_tile(), length,
+                                             output, product, product);
   }
 
  private:
-  static FRACCONV_INLINE int64_t sample_index(const AxisPlan& y, const AxisPlan& x, int64_t i, int64_t j) {
+  static FRACCONV_INLINE int64_t sample_index(const AxisPlan& y, const AxisPlan& x, int64_t i,
+                                              int64_t j) {
     return x.winograd && !y.winograd ? j * y.count() + i : i * x.count() + j;
   }
 
@@ -225,15 +247,18 @@ class Tiles {
                                   Out out, const Real* bias = nullptr) const {
     const bool both = y_.winograd && x_.winograd;
     for (int j = 0; y_.winograd && j < columns; ++j) {
-      transform<Transform>(length, [&](int i) { return in(i, j); },
-                           [&](int i) { return both ? between(i, j) : out(i, j); }, both ? nullptr : bias);
+      transform<Transform>(
+          length, [&](int i) { return in(i, j); },
+          [&](int i) { return both ? between(i, j) : out(i, j); }, both ? nullptr : bias);
     }
     for (int i = 0; x_.winograd && i < (both ? Transform::kOut : rows); ++i) {
-      transform<Transform>(length, [&](int j) -> const Real* { return both ? between(i, j) : in(i, j); },
-                           [&](int j) { return out(i, j); }, bias);
+      transform<Transform>(
+          length, [&](int j) -> const Real* { return both ? between(i, j) : in(i, j); },
+          [&](int j) { return out(i, j); }, bias);
     }
     if (y_.winograd || x_.winograd) return;
-    transform<typename W::Identity>(length, [&](int) { return in(0, 0); }, [&](int) { return out(0, 0); }, bias);
+    transform<typename W::Identity>(
+        length, [&](int) { return in(0, 0); }, [&](int) { return out(0, 0); }, bias);
   }
 
   // Calls `body(pixel, weight, its slope by the field's height, and by its width)`.
@@ -253,7 +278,8 @@ class Tiles {
   }
 
   template <typename Element>
-  FRACCONV_INLINE Element* output_at(Element* image, int64_t pitch, Tile tile, int i, int j, Element* outside) const {
+  FRACCONV_INLINE Element* output_at(Element* image, int64_t pitch, Tile tile, int i, int j,
+                                     Element* outside) const {
     const int64_t y = tile.y * y_.outputs_per_tile() + i, x = tile.x * x_.outputs_per_tile() + j;
     return y < y_.outputs && x < x_.outputs ? image + (y * x_.outputs + x) * pitch : outside;
   }

@@ -16,7 +16,8 @@ struct Term {
 };
 
 template <int kCount, typename Real>
-FRACCONV_INLINE void combine_few(Real* target, int64_t length, const Term<Real>* terms, bool accumulate) {
+FRACCONV_INLINE void combine_few(Real* target, int64_t length, const Term<Real>* terms,
+                                 bool accumulate) {
   const Real* sources[kCount];
   Vec<Real> scales[kCount];
   for (int i = 0; i < kCount; ++i) sources[i] = terms[i].source, scales[i] = terms[i].scale;
@@ -40,7 +41,8 @@ FRACCONV_INLINE void combine(Real* target, int64_t length, const Term<Real>* ter
   if (count % 4 == 1) combine_few<1>(target, length, terms, false);
   if (count % 4 == 2) combine_few<2>(target, length, terms, false);
   if (count % 4 == 3) combine_few<3>(target, length, terms, false);
-  for (int64_t done = count % 4; done < count; done += 4) combine_few<4>(target, length, terms + done, done > 0);
+  for (int64_t done = count % 4; done < count; done += 4)
+    combine_few<4>(target, length, terms + done, done > 0);
 }
 
 // out(i, j) = the sum over a and b of along_y(i, a) along_x(j, b) in(a, b), for runs of `length`.
@@ -49,7 +51,8 @@ void mix(const Matrix& along_y, const Matrix& along_x, int64_t length, In in, Ou
   constexpr int64_t kChunk = 512;
   const Scratch<Real> half_mixed(along_x.columns * kChunk);
   const Scratch<Term<Real>> terms(std::max(along_y.columns, along_x.columns));
-  const auto apply = [&](const Matrix& matrix, int64_t row, Real* target, int64_t count, auto source) {
+  const auto apply = [&](const Matrix& matrix, int64_t row, Real* target, int64_t count,
+                         auto source) {
     int64_t used = 0;
     for (int64_t column = 0; column < matrix.columns; ++column) {
       if (matrix(row, column) != 0) terms[used++] = {source(column), Real(matrix(row, column))};
@@ -60,10 +63,12 @@ void mix(const Matrix& along_y, const Matrix& along_x, int64_t length, In in, Ou
     const int64_t count = std::min(kChunk, length - first);
     for (int64_t i = 0; i < along_y.rows; ++i) {
       for (int64_t b = 0; b < along_x.columns; ++b) {
-        apply(along_y, i, &half_mixed[b * kChunk], count, [&](int64_t a) { return in(a, b) + first; });
+        apply(along_y, i, &half_mixed[b * kChunk], count,
+              [&](int64_t a) { return in(a, b) + first; });
       }
       for (int64_t j = 0; j < along_x.rows; ++j) {
-        apply(along_x, j, out(i, j) + first, count, [&](int64_t b) { return &half_mixed[b * kChunk]; });
+        apply(along_x, j, out(i, j) + first, count,
+              [&](int64_t b) { return &half_mixed[b * kChunk]; });
       }
     }
   }
@@ -96,12 +101,14 @@ struct WeightBlock {
       const int64_t taps = weight.pixels(), tap_stride = weight.pixel_stride();
       if (row_stride == 1 && lane_stride != 1) {
         for (int64_t tap = 0; tap < taps; ++tap) {
-          copy_lanes<kReads>(outer + tap * tap_stride, lane_stride, 1, block + tap * run(), width, lanes, rows);
+          copy_lanes<kReads>(outer + tap * tap_stride, lane_stride, 1, block + tap * run(), width,
+                             lanes, rows);
         }
         return;
       }
       for (int64_t row = 0; row < rows; ++row) {
-        copy_lanes<kReads>(outer + row * row_stride, lane_stride, tap_stride, block + row * width, run(), lanes, taps);
+        copy_lanes<kReads>(outer + row * row_stride, lane_stride, tap_stride, block + row * width,
+                           run(), lanes, taps);
       }
     });
   }
@@ -126,7 +133,8 @@ struct Plans {
     const int64_t size = weight.pixels() * block.run();
     const Scratch<Real> mixed(size), taps(grad_field ? size : 0);
     const auto mix_back = [&](const Matrix& along_y, const Matrix& along_x) {
-      mix<Real>(along_y.transposed(), along_x.transposed(), block.run(), sample, tap_in(mixed.data(), block));
+      mix<Real>(along_y.transposed(), along_x.transposed(), block.run(), sample,
+                tap_in(mixed.data(), block));
     };
     if (grad_taps) {
       mix_back(y.mixing, x.mixing);
@@ -163,16 +171,19 @@ struct Plans {
 // (parts, blocks, block_size), `grad_fields` (field_parts, 2), and `block_at` gives WeightBlocks.
 template <typename Real, typename BlockAt>
 void write_gradients(const ConvParams& params, Real* grad_taps, int64_t parts, int64_t blocks,
-                     int64_t block_size, const double* grad_fields, int64_t field_parts, BlockAt block_at) {
+                     int64_t block_size, const double* grad_fields, int64_t field_parts,
+                     BlockAt block_at) {
   for (int axis = 0; axis < 2 && params.grad_field; ++axis) {
     params.grad_field[axis] = 0;
-    for (int64_t part = 0; part < field_parts; ++part) params.grad_field[axis] += grad_fields[2 * part + axis];
+    for (int64_t part = 0; part < field_parts; ++part)
+      params.grad_field[axis] += grad_fields[2 * part + axis];
   }
   if (!params.grad_weight.data) return;
   parallel_for(blocks, grain_for(block_size), [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
       Real* total = grad_taps + block * block_size;
-      for (int64_t part = 1; part < parts; ++part) add_to(total, total + part * blocks * block_size, block_size);
+      for (int64_t part = 1; part < parts; ++part)
+        add_to(total, total + part * blocks * block_size, block_size);
       block_at(block).write(params.grad_weight, total);
     }
   });

@@ -30,8 +30,9 @@ Tensor sample(Tensor input, OptionalTensor field, double field_h, double field_w
               int64_t taps_w, int64_t stride_h, int64_t stride_w, int64_t groups, int64_t first_row,
               int64_t rows) {
   const Dense x = dense(input, "input", true);
-  ColumnParams params = column_params(x.map, field_of(field, field_h, field_w, input),
-                                      {taps_h, taps_w}, {stride_h, stride_w}, groups, first_row, rows);
+  ColumnParams params =
+      column_params(x.map, field_of(field, field_h, field_w, input), {taps_h, taps_w},
+                    {stride_h, stride_w}, groups, first_row, rows);
   const Dense columns = dense_empty(input, column_shape(params, rows), true);
   params.columns = columns.map;
   run_step(input, sample_taps, params);
@@ -41,7 +42,8 @@ Tensor sample(Tensor input, OptionalTensor field, double field_h, double field_w
 // Returns the field's gradient.
 Tensor spread(Tensor grad_input, Tensor grad_columns, Tensor input, OptionalTensor field,
               double field_h, double field_w, int64_t taps_h, int64_t taps_w, int64_t stride_h,
-              int64_t stride_w, int64_t groups, int64_t first_row, bool accumulate, bool needs_field) {
+              int64_t stride_w, int64_t groups, int64_t first_row, bool accumulate,
+              bool needs_field) {
   const Dense x = dense(input, "input", true), columns = dense(grad_columns, "grad_columns", true);
   ColumnParams params =
       column_params(x.map, field_of(field, field_h, field_w, input), {taps_h, taps_w},
@@ -62,7 +64,8 @@ Tensor spread(Tensor grad_input, Tensor grad_columns, Tensor input, OptionalTens
 
 FoldParams fold_params(const Dense& weight, double field_h, double field_w, Pair radius) {
   const Pair taps{weight.map.height, weight.map.width};
-  require(smaller(radius.height, radius.width) >= kKeptAxis && larger(radius.height, radius.width) < 1 << 14,
+  require(smaller(radius.height, radius.width) >= kKeptAxis &&
+              larger(radius.height, radius.width) < 1 << 14,
           "radius must be -2 to 16383, got (", radius.height, ", ", radius.width, ")");
   const Field field = field_of({}, field_h, field_w, weight.tensor);
   return {geometry_of({kMaxSide, kMaxSide}, taps, {1, 1}, field),
@@ -71,7 +74,8 @@ FoldParams fold_params(const Dense& weight, double field_h, double field_w, Pair
 }
 
 Shape folded_shape(const FoldParams& params) {
-  return {params.weight.batch, params.weight.channels * params.sampled_taps(0) * params.sampled_taps(1),
+  return {params.weight.batch,
+          params.weight.channels * params.sampled_taps(0) * params.sampled_taps(1),
           params.folded_side(0), params.folded_side(1)};
 }
 
@@ -103,16 +107,22 @@ Tensor fused(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor fi
   const Dense x = dense(input, "input", true), taps = dense(weight, "weight");
   const Map& in = x.map;
   const int64_t outputs = transposed ? taps.map.channels : taps.map.batch;
-  require_like(weight, "weight", input, transposed ? Shape{in.channels, outputs, 3, 3} : Shape{outputs, in.channels, 3, 3});
-  require(in.dtype != DType::float64 && in.size() > 0 && in.channels * input.element_size() % 64 == 0,
-          "input must not be float64 or empty, and must have a multiple of 64 bytes of channels");
+  require_like(weight, "weight", input,
+               transposed ? Shape{in.channels, outputs, 3, 3} : Shape{outputs, in.channels, 3, 3});
+  require(
+      in.dtype != DType::float64 && in.size() > 0 && in.channels * input.element_size() % 64 == 0,
+      "input must not be float64 or empty, and must have a multiple of 64 bytes of channels");
   require(outputs > 0 && outputs % 8 == 0, "weight must give a multiple of 8 channels");
   require(in.width <= 256 && (channels_last || in.width % 4 == 0),
           "input must be at most 256 wide, and a multiple of 4 for a contiguous output");
-  require(in.batch * in.pixels() * ceil_div(outputs, 96) <= kMaxSide && in.channels < 1 << 24, "input is too large");
-  const Geometry geometry = geometry_of({in.height, in.width}, {3, 3}, {1, 1}, field_of(field, field_h, field_w, input));
+  require(in.batch * in.pixels() * ceil_div(outputs, 96) <= kMaxSide && in.channels < 1 << 24,
+          "input is too large");
+  const Geometry geometry =
+      geometry_of({in.height, in.width}, {3, 3}, {1, 1}, field_of(field, field_h, field_w, input));
   const Dense output = dense_empty(input, {in.batch, outputs, in.height, in.width}, channels_last);
-  run_step(input, fused_conv, FusedParams{geometry, in, taps.map, output.map, bias_data(bias, input, outputs), transposed});
+  run_step(
+      input, fused_conv,
+      FusedParams{geometry, in, taps.map, output.map, bias_data(bias, input, outputs), transposed});
   return output.tensor;
 }
 

@@ -24,8 +24,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int tap_count = geometry.taps[0] * geometry.taps[1];
   int64_t band = blockIdx.x;
   const int tap = int(pop_digit(band, tap_count));
-  const int64_t channel = (pop_digit(band, bands.slabs) * bands.columns + threadIdx.x % bands.columns) * kWidth;
-  const Tap<Real> y_tap = taps.rows[tap / geometry.taps[1]], x_tap = taps.columns[tap % geometry.taps[1]];
+  const int64_t channel =
+      (pop_digit(band, bands.slabs) * bands.columns + threadIdx.x % bands.columns) * kWidth;
+  const Tap<Real> y_tap = taps.rows[tap / geometry.taps[1]],
+                  x_tap = taps.columns[tap % geometry.taps[1]];
 
   Real sum[kWidth] = {};
   const int64_t end = smaller((band + 1) * bands.pixels_each, grads.batch * grads.pixels());
@@ -44,7 +46,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   team_sum(sum, {kThreads, bands.columns}, taps.after);
   if (int(threadIdx.x) >= bands.columns || channel >= input.channels) return;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) partials[((channel + i) * tap_count + tap) * bands.count + band] = sum[i];
+  for (int i = 0; i < kWidth; ++i)
+    partials[((channel + i) * tap_count + tap) * bands.count + band] = sum[i];
 }
 
 void weight_gradient(const ConvParams& params, Context& context) {
@@ -57,9 +60,11 @@ void weight_gradient(const ConvParams& params, Context& context) {
     bands.pixels_each = kThreads / bands.columns * 32;
     bands.count = ceil_div(params.output.batch * params.output.pixels(), bands.pixels_each);
     Real* partials = context.scratch<Real>(params.weight.size() * bands.count);
-    const int64_t exchange = Team{kThreads, bands.columns}.exchange_size(kThreads, width) * sizeof(Real);
+    const int64_t exchange =
+        Team{kThreads, bands.columns}.exchange_size(kThreads, width) * sizeof(Real);
     launch(conv_depthwise_weight_kernel<T, width.value>,
-           {taps * bands.slabs * bands.count, kThreads, TapTable<Real>::bytes(params.geometry) + exchange},
+           {taps * bands.slabs * bands.count, kThreads,
+            TapTable<Real>::bytes(params.geometry) + exchange},
            context, params, bands, partials);
     sum_partials(partials, kDTypeOf<Real>, params.weight.size(), bands.count,
                  params.grad_weight.data, params.weight.dtype, context);

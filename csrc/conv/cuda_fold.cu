@@ -13,7 +13,8 @@ template <typename Real>
 struct Destination {
   Tap<Real> tap;
 
-  __device__ __forceinline__ Destination(const Tap<Real>& exact, int index, int radius) : tap(exact) {
+  __device__ __forceinline__ Destination(const Tap<Real>& exact, int index, int radius)
+      : tap(exact) {
     if (radius < 0) tap = {{index, -1}, 0, 0};
     if (radius >= 0) tap.offset[0] += radius, tap.offset[1] += radius;
   }
@@ -28,7 +29,8 @@ __device__ __forceinline__ int place_count(const FoldParams& params, int axis) {
 
 __device__ __forceinline__ int64_t folded_index(const FoldParams& params, int64_t output,
                                                 int64_t channel, int y, int x) {
-  const bool y_sampled = params.radius[0] == kSampledAxis, x_sampled = params.radius[1] == kSampledAxis;
+  const bool y_sampled = params.radius[0] == kSampledAxis,
+             x_sampled = params.radius[1] == kSampledAxis;
   const int slot = (y_sampled ? y : 0) * params.sampled_taps(1) + (x_sampled ? x : 0);
   const int pixel = (y_sampled ? 0 : y) * params.folded_side(1) + (x_sampled ? 0 : x);
   return params.folded.index(output, slot * params.weight.channels + channel, pixel);
@@ -66,15 +68,16 @@ __global__ void __launch_bounds__(kThreads) conv_unfold_kernel(FoldParams params
   const int b = int(pop_digit(output, weight.width)), a = int(pop_digit(output, weight.height));
   const auto rows = Ends<Real>::read_by(0, Destination<Real>(taps.rows[a], a, params.radius[0]).tap,
                                         place_count(params, 0));
-  const auto columns = Ends<Real>::read_by(0, Destination<Real>(taps.columns[b], b, params.radius[1]).tap,
-                                           place_count(params, 1));
+  const auto columns = Ends<Real>::read_by(
+      0, Destination<Real>(taps.columns[b], b, params.radius[1]).tap, place_count(params, 1));
   Real sum = 0;
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
     const int y = rows.at[corner / 2], x = columns.at[corner % 2];
     if ((y | x) < 0) continue;
     sum += rows.tap.weight(corner / 2) * columns.tap.weight(corner % 2) *
-           load_as<Real>(params.folded.data, weight.dtype, folded_index(params, output, channel, y, x));
+           load_as<Real>(params.folded.data, weight.dtype,
+                         folded_index(params, output, channel, y, x));
   }
   store_as(weight.data, weight.dtype, weight.index(output, channel, a * weight.width + b), sum);
 }
@@ -82,7 +85,8 @@ __global__ void __launch_bounds__(kThreads) conv_unfold_kernel(FoldParams params
 void run(void (*in_float)(FoldParams), void (*in_double)(FoldParams), int64_t threads,
          const FoldParams& params, Context& context) {
   launch(params.weight.dtype == DType::float64 ? in_double : in_float,
-         {ceil_div(threads, kThreads), kThreads, TapTable<double>::bytes(params.geometry)}, context, params);
+         {ceil_div(threads, kThreads), kThreads, TapTable<double>::bytes(params.geometry)}, context,
+         params);
 }
 
 }  // namespace

@@ -44,7 +44,8 @@ __device__ __forceinline__ constexpr int channel_of_column(int column) {
   return column / kSpan * kSpan + column % 8 / 2 * kWidth + column % kSpan / 8 * 2 + column % 2;
 }
 
-// Weights as (column tile, chunk, tap, 16-byte run, column, element), which is how stages hold them.
+// Weights as (column tile, chunk, tap, 16-byte run, column, element), which is how stages hold
+// them.
 template <typename T, int kColumns>
 __global__ void __launch_bounds__(kThreads)
     conv_fused_pack_kernel(FusedParams params, Tiling tiling, T* packed) {
@@ -57,7 +58,8 @@ __global__ void __launch_bounds__(kThreads)
   T value = {};
   if (output < params.output.channels) {
     const Map& weight = params.weight;
-    value = weight.as<T>()[params.transposed ? weight.index(input, output, 8 - tap) : weight.index(output, input, tap)];
+    value = weight.as<T>()[params.transposed ? weight.index(input, output, 8 - tap)
+                                             : weight.index(output, input, tap)];
   }
   if constexpr (sizeof(T) == 4) value = bit_cast<float>(round_to_tf32(bit_cast<uint32_t>(value)));
   packed[global_thread()] = value;
@@ -82,7 +84,9 @@ struct Reach {
     }
   }
   // The lowest offset that tap 0, 1 or 2 reads.
-  __device__ __forceinline__ int lowest(int tap) const { return tap == 0 ? -whole - 1 : tap == 1 ? 0 : whole; }
+  __device__ __forceinline__ int lowest(int tap) const {
+    return tap == 0 ? -whole - 1 : tap == 1 ? 0 : whole;
+  }
 
   __device__ __forceinline__ uint32_t mix(int tap, uint32_t lower, uint32_t upper) const {
     return blend<T>(far_scale, tap == 0 ? lower : upper, near_scale, tap == 0 ? upper : lower);
@@ -99,7 +103,8 @@ class FusedBlock {
     return kZeroBytes + 3 * kWeightBytes + 2 * int64_t{tiling.window_bytes};
   }
 
-  __device__ __forceinline__ FusedBlock(const FusedParams& params, const Tiling& tiling, const T* packed)
+  __device__ __forceinline__ FusedBlock(const FusedParams& params, const Tiling& tiling,
+                                        const T* packed)
       : params_(params),
         tiling_(tiling),
         packed_(packed),
@@ -117,7 +122,8 @@ class FusedBlock {
       // The strip whose addresses this lane gives to load_matrices.
       const int strip = first_strip(tile) + threadIdx.x / kWarp * 8 + threadIdx.x % 8;
       const int x = strip % tiling_.row_strips * kStrip;
-      const int y = strip < tiling_.strips ? strip / tiling_.row_strips % height_ : -2 * height_ - 2;
+      const int y =
+          strip < tiling_.strips ? strip / tiling_.row_strips % height_ : -2 * height_ - 2;
       float sums[2][kColumns / 2] = {};
       for (int chunk = 0; chunk < tiling_.chunks; ++chunk) {
         stage<0>(sums, y, x, true);
@@ -133,11 +139,15 @@ class FusedBlock {
   }
 
  private:
-  __device__ __forceinline__ int first_strip(int tile) const { return tile / tiling_.column_tiles * kTileStrips; }
+  __device__ __forceinline__ int first_strip(int tile) const {
+    return tile / tiling_.column_tiles * kTileStrips;
+  }
   __device__ __forceinline__ char* weights(int row) const {
     return shared_memory<char>() + kZeroBytes + row * kWeightBytes;
   }
-  __device__ __forceinline__ char* window(int buffer) const { return weights(3) + buffer * tiling_.window_bytes; }
+  __device__ __forceinline__ char* window(int buffer) const {
+    return weights(3) + buffer * tiling_.window_bytes;
+  }
 
   // Where this thread's copies for a tile start. Four threads copy a strip.
   struct Source {
@@ -148,7 +158,8 @@ class FusedBlock {
   __device__ __forceinline__ Source source_of(int tile) const {
     const int strip = first_strip(tile) - margin_ + threadIdx.x / 4 + tiling_.row_strips;
     const int strip_in_row = strip % tiling_.row_strips;
-    const int64_t weights = int64_t{tile % tiling_.column_tiles} * tiling_.chunks * 3 * kWeightBytes;
+    const int64_t weights =
+        int64_t{tile % tiling_.column_tiles} * tiling_.chunks * 3 * kWeightBytes;
     return {(strip / tiling_.row_strips - 1) * width_ + strip_in_row * kStrip, strip_in_row,
             params_.input.as<char>() + threadIdx.x % 4 * 16,
             reinterpret_cast<const char*>(packed_) + weights + threadIdx.x * 16};
@@ -178,7 +189,8 @@ class FusedBlock {
     }
 #pragma unroll
     for (int done = 0; done < kWeightBytes; done += kThreads * 16) {
-      if (done + kThreads * 16 > kWeightBytes && done + int(threadIdx.x) * 16 >= kWeightBytes) break;
+      if (done + kThreads * 16 > kWeightBytes && done + int(threadIdx.x) * 16 >= kWeightBytes)
+        break;
       __pipeline_memcpy_async(weights(kRow) + threadIdx.x * 16 + done, next_.weights + done, 16);
     }
     __pipeline_commit();
@@ -188,7 +200,8 @@ class FusedBlock {
 
   // One row of taps.
   template <int kRow>
-  __device__ __forceinline__ void stage(float (&sums)[2][kColumns / 2], int y, int x, bool has_next) {
+  __device__ __forceinline__ void stage(float (&sums)[2][kColumns / 2], int y, int x,
+                                        bool has_next) {
     __pipeline_wait_prior(0);
     publish_operands();
     __syncthreads();
@@ -204,9 +217,12 @@ class FusedBlock {
   // the window. Outside the map, that is the zeros.
   template <int kRow>
   __device__ __forceinline__ uint32_t address_of(int y, int x, int row, int shift, int run) const {
-    const int slot = margin_ + threadIdx.x / kWarp * 8 + threadIdx.x % 8 + row * tiling_.row_strips + (shift >> 2);
-    const bool inside = unsigned(x + shift) < unsigned(width_) && unsigned(y + y_.lowest(kRow) + row) < unsigned(height_);
-    return inside ? shared_address(window(buffer_)) + slot * kStripBytes + (shift & 3) * kDepthBytes + run * 16
+    const int slot = margin_ + threadIdx.x / kWarp * 8 + threadIdx.x % 8 +
+                     row * tiling_.row_strips + (shift >> 2);
+    const bool inside = unsigned(x + shift) < unsigned(width_) &&
+                        unsigned(y + y_.lowest(kRow) + row) < unsigned(height_);
+    return inside ? shared_address(window(buffer_)) + slot * kStripBytes +
+                        (shift & 3) * kDepthBytes + run * 16
                   : shared_address(shared_memory<char>());
   }
 
@@ -219,7 +235,8 @@ class FusedBlock {
       await_products();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        load_matrices(operands[i / 2][i % 2], address_of<kRow>(y, x, 0, i % 2 * 2 + matrix % 2, i / 2 * 2 + matrix / 2));
+        load_matrices(operands[i / 2][i % 2],
+                      address_of<kRow>(y, x, 0, i % 2 * 2 + matrix % 2, i / 2 * 2 + matrix / 2));
       }
     } else {
       uint32_t pixels[kStrip + 1][4], below[kStrip + 1][4];
@@ -259,8 +276,9 @@ class FusedBlock {
     const uint32_t weights_of_tap = shared_address(weights(kRow)) + kColumn * kTapBytes<kColumns>;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t(&a)[4] = operands[i / 2][i % 2];
-      multiply<T>(sums[i % 2], a[0], a[1], a[2], a[3], describe_operand(weights_of_tap + i / 2 * kColumns * 32, kColumns * 16));
+      const uint32_t (&a)[4] = operands[i / 2][i % 2];
+      multiply<T>(sums[i % 2], a[0], a[1], a[2], a[3],
+                  describe_operand(weights_of_tap + i / 2 * kColumns * 32, kColumns * 16));
     }
     commit_products();
   }
@@ -271,7 +289,8 @@ class FusedBlock {
     if (strip >= tiling_.strips) return;
     const int x = strip % tiling_.row_strips * kStrip, map_row = strip / tiling_.row_strips;
     const int first_channel = tile % tiling_.column_tiles * kColumns + threadIdx.x % 4 * kWidth;
-    T* target = output.as<T>() + output.index(map_row / height_, first_channel, int64_t{map_row % height_} * width_ + x);
+    T* target = output.as<T>() + output.index(map_row / height_, first_channel,
+                                              int64_t{map_row % height_} * width_ + x);
     const T* bias = static_cast<const T*>(params_.bias);
 #pragma unroll
     for (int span = 0; span < kColumns; span += 4 * kWidth) {
@@ -282,18 +301,21 @@ class FusedBlock {
         const float offset = bias ? widen(bias[first_channel + span + c]) : 0;
 #pragma unroll
         for (int pixel = 0; pixel < kStrip; ++pixel) {
-          by_pixel[pixel][c] = by_channel[c][pixel] = sums[pixel / 2][span / 2 + c / 2 * 4 + pixel % 2 * 2 + c % 2] + offset;
+          by_pixel[pixel][c] = by_channel[c][pixel] =
+              sums[pixel / 2][span / 2 + c / 2 * 4 + pixel % 2 * 2 + c % 2] + offset;
         }
       }
       if (output.channels_last) {
 #pragma unroll
         for (int pixel = 0; pixel < kStrip; ++pixel) {
-          if (x + pixel < width_) Pack<T>::at(target + pixel * output.channels + span) = Pack<T>::from(by_pixel[pixel]);
+          if (x + pixel < width_)
+            Pack<T>::at(target + pixel * output.channels + span) = Pack<T>::from(by_pixel[pixel]);
         }
       } else {
 #pragma unroll
         for (int c = 0; c < kWidth; ++c) {
-          Pack<T, kStrip>::at(target + (span + c) * output.pixels()) = Pack<T, kStrip>::from(by_channel[c]);
+          Pack<T, kStrip>::at(target + (span + c) * output.pixels()) =
+              Pack<T, kStrip>::from(by_channel[c]);
         }
       }
     }
@@ -328,13 +350,16 @@ void run(const FusedParams& params, Context& context) {
   tiling.window_bytes = (kTileStrips + 3 * tiling.row_strips) * kStripBytes;
   tiling.pixels = int(input.batch * input.pixels());
   tiling.step_strips = kTileStrips % tiling.row_strips;
-  tiling.step_pixels = kTileStrips / tiling.row_strips * int(input.width) + tiling.step_strips * kStrip;
+  tiling.step_pixels =
+      kTileStrips / tiling.row_strips * int(input.width) + tiling.step_strips * kStrip;
 
   const int64_t count = tiling.column_tiles * input.channels * 9 * kColumns;
   T* packed = context.scratch<T>(count);
-  launch(conv_fused_pack_kernel<T, kColumns>, {count / kThreads, kThreads}, context, params, tiling, packed);
+  launch(conv_fused_pack_kernel<T, kColumns>, {count / kThreads, kThreads}, context, params, tiling,
+         packed);
   launch(conv_fused_kernel<T, kColumns>,
-         {smaller(tiling.tiles, multiprocessor_count()), kThreads, FusedBlock<T, kColumns>::shared_bytes(tiling)},
+         {smaller(tiling.tiles, multiprocessor_count()), kThreads,
+          FusedBlock<T, kColumns>::shared_bytes(tiling)},
          context, params, tiling, static_cast<const T*>(packed));
 }
 
@@ -345,7 +370,8 @@ void fused_conv(const FusedParams& params, Context& context) {
     using T = decltype(element);
     if constexpr (sizeof(T) < 8) {
       const int64_t outputs = params.output.channels;
-      round_up(outputs, 96) < round_up(outputs, 128) ? run<T, 96>(params, context) : run<T, 128>(params, context);
+      round_up(outputs, 96) < round_up(outputs, 128) ? run<T, 96>(params, context)
+                                                     : run<T, 128>(params, context);
     }
   });
 }

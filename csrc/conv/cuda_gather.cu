@@ -13,7 +13,8 @@ namespace {
 struct ColumnPlace {
   int64_t first, step;
 
-  __device__ __forceinline__ ColumnPlace(const ColumnParams& params, int64_t channel, bool depthwise) {
+  __device__ __forceinline__ ColumnPlace(const ColumnParams& params, int64_t channel,
+                                         bool depthwise) {
     first = channel, step = depthwise ? 0 : params.input.channels;
     if (depthwise || params.groups == 1) return;
     step /= params.groups;
@@ -43,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       const auto rows = Ends<Real>::read_by((params.first_row + y) * geometry.stride[0],
                                             taps.rows[a], geometry.side[0]);
       for (int b = 0; b < geometry.taps[1]; ++b) {
-        const auto columns = Ends<Real>::read_by(x * geometry.stride[1], taps.columns[b], geometry.side[1]);
+        const auto columns =
+            Ends<Real>::read_by(x * geometry.stride[1], taps.columns[b], geometry.side[1]);
         Real value[kWidth];
         if constexpr (kDepthwise) {
           const Packed scale = Packed::at(weight);
@@ -74,12 +76,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   Real field_sum[2] = {};
   items.for_each([&](int64_t image, int y, int x, int64_t pack) {
     const int64_t channel = pack * kWidth;
-    const int64_t offset = ((image * items.height + y) * items.width + x) * params.input.channels + channel;
+    const int64_t offset =
+        ((image * items.height + y) * items.width + x) * params.input.channels + channel;
     const ColumnPlace place(params, channel, kDepthwise);
     const T* source = grads.as<T>() + image * grads.image_size() + place.first;
     const T* weight = kDepthwise ? weights + channel : nullptr;
     const Packed input = learns ? Packed::at(params.input.as<T>() + offset) : Packed{};
-    const Packed before = params.accumulate ? Packed::at(params.grad_input.as<T>() + offset) : Packed{};
+    const Packed before =
+        params.accumulate ? Packed::at(params.grad_input.as<T>() + offset) : Packed{};
     Real sum[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sum[i] = before[i];
@@ -88,24 +92,25 @@ __global__ void __launch_bounds__(kThreads, 2)
       const auto rows = Ends<Real>::reading(y, taps.rows[a], geometry.stride[0], params.first_row,
                                             int(grads.height), learns);
       for (int b = 0; b < geometry.taps[1]; ++b) {
-        const auto columns =
-            Ends<Real>::reading(x, taps.columns[b], geometry.stride[1], 0, int(grads.width), learns);
+        const auto columns = Ends<Real>::reading(x, taps.columns[b], geometry.stride[1], 0,
+                                                 int(grads.width), learns);
         const Packed scale = kDepthwise ? Packed::at(weight) : Packed{};
-        each_corner<kWidth>(source, grads, rows, columns, [&](const Packed& grad, int y_end, int x_end) {
-          const Real y_weight = rows.tap.weight(y_end), x_weight = columns.tap.weight(x_end);
-          Real value[kWidth];
+        each_corner<kWidth>(
+            source, grads, rows, columns, [&](const Packed& grad, int y_end, int x_end) {
+              const Real y_weight = rows.tap.weight(y_end), x_weight = columns.tap.weight(x_end);
+              Real value[kWidth];
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) {
-            value[i] = kDepthwise ? grad[i] * scale[i] : grad[i];
-            sum[i] += y_weight * x_weight * value[i];
-          }
-          if (!learns) return;
-          Real dot = 0;
+              for (int i = 0; i < kWidth; ++i) {
+                value[i] = kDepthwise ? grad[i] * scale[i] : grad[i];
+                sum[i] += y_weight * x_weight * value[i];
+              }
+              if (!learns) return;
+              Real dot = 0;
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) dot += value[i] * input[i];
-          field_sum[0] += rows.tap.slope(y_end) * x_weight * dot;
-          field_sum[1] += y_weight * columns.tap.slope(x_end) * dot;
-        });
+              for (int i = 0; i < kWidth; ++i) dot += value[i] * input[i];
+              field_sum[0] += rows.tap.slope(y_end) * x_weight * dot;
+              field_sum[1] += y_weight * columns.tap.slope(x_end) * dot;
+            });
         source += place.step;
         if constexpr (kDepthwise) weight += params.input.channels;
       }
@@ -145,30 +150,36 @@ void sum_partials(const void* partials, DType partials_dtype, int64_t count, int
          partials_dtype, terms, result, result_dtype);
 }
 
-void gather_forward(const ColumnParams& params, const void* weights, const void* bias, Context& context) {
-  with_packs(params.input.dtype, contiguous_channels(params, weights), [&](auto element, auto width) {
-    using T = decltype(element);
-    const Items items(params.columns, params.input.channels, width);
-    launch(weights ? conv_sample_kernel<T, width.value, true> : conv_sample_kernel<T, width.value, false>,
-           {items.blocks(), kThreads, TapTable<RealOf<T>>::bytes(params.geometry)}, context, params,
-           items, static_cast<const T*>(weights), static_cast<const T*>(bias));
-  });
+void gather_forward(const ColumnParams& params, const void* weights, const void* bias,
+                    Context& context) {
+  with_packs(
+      params.input.dtype, contiguous_channels(params, weights), [&](auto element, auto width) {
+        using T = decltype(element);
+        const Items items(params.columns, params.input.channels, width);
+        launch(weights ? conv_sample_kernel<T, width.value, true>
+                       : conv_sample_kernel<T, width.value, false>,
+               {items.blocks(), kThreads, TapTable<RealOf<T>>::bytes(params.geometry)}, context,
+               params, items, static_cast<const T*>(weights), static_cast<const T*>(bias));
+      });
 }
 
 void gather_backward(const ColumnParams& params, const void* weights, Context& context) {
-  with_packs(params.input.dtype, contiguous_channels(params, weights), [&](auto element, auto width) {
-    using T = decltype(element);
-    using Real = RealOf<T>;
-    const Items items(params.input, params.input.channels, width);
-    Real* field_sums = params.grad_field ? context.scratch<Real>(2 * items.blocks()) : nullptr;
-    const int64_t exchange = Team{kThreads, 1}.exchange_size(kThreads, 2) * sizeof(Real);
-    launch(weights ? conv_spread_kernel<T, width.value, true> : conv_spread_kernel<T, width.value, false>,
-           {items.blocks(), kThreads, TapTable<Real>::bytes(params.geometry) + exchange}, context,
-           params, items, static_cast<const T*>(weights), field_sums);
-    if (params.grad_field) {
-      sum_partials(field_sums, kDTypeOf<Real>, 2, items.blocks(), params.grad_field, DType::float64, context);
-    }
-  });
+  with_packs(
+      params.input.dtype, contiguous_channels(params, weights), [&](auto element, auto width) {
+        using T = decltype(element);
+        using Real = RealOf<T>;
+        const Items items(params.input, params.input.channels, width);
+        Real* field_sums = params.grad_field ? context.scratch<Real>(2 * items.blocks()) : nullptr;
+        const int64_t exchange = Team{kThreads, 1}.exchange_size(kThreads, 2) * sizeof(Real);
+        launch(weights ? conv_spread_kernel<T, width.value, true>
+                       : conv_spread_kernel<T, width.value, false>,
+               {items.blocks(), kThreads, TapTable<Real>::bytes(params.geometry) + exchange},
+               context, params, items, static_cast<const T*>(weights), field_sums);
+        if (params.grad_field) {
+          sum_partials(field_sums, kDTypeOf<Real>, 2, items.blocks(), params.grad_field,
+                       DType::float64, context);
+        }
+      });
 }
 
 void sample_taps(const ColumnParams& params, Context& context) {

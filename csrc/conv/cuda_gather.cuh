@@ -75,7 +75,8 @@ __device__ __forceinline__ void each_corner(const T* image, const Map& map, cons
     const int row = y.at[corner / 2], column = x.at[corner % 2];
     packs[corner] = {};
     if ((row | column) < 0) continue;
-    packs[corner] = Pack<T, kWidth>::at(image + (int64_t{row} * int(map.width) + column) * map.channels);
+    packs[corner] =
+        Pack<T, kWidth>::at(image + (int64_t{row} * int(map.width) + column) * map.channels);
   }
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
@@ -106,7 +107,8 @@ struct Items {
         packs(channels / pack_width),
         height(int(map.height)),
         width(int(map.width)),
-        each(next_power_of_two(count / (kThreads * 16 * multiprocessor_count()), TUNE("EACH", 4))) {}
+        each(next_power_of_two(count / (kThreads * 16 * multiprocessor_count()), TUNE("EACH", 4))) {
+  }
 
   int64_t blocks() const { return ceil_div(count, each * kThreads); }
 
@@ -142,7 +144,8 @@ constexpr DType kDTypeOf = sizeof(Real) == 4 ? DType::float32 : DType::float64;
 
 // Samples `input` at every tap. With `weights`, (taps, channels), the samples are weighted and
 // summed into a depthwise convolution's output. Without, they are written out as columns.
-void gather_forward(const ColumnParams& params, const void* weights, const void* bias, Context& context);
+void gather_forward(const ColumnParams& params, const void* weights, const void* bias,
+                    Context& context);
 
 // The transpose, with `params.columns` holding the gradient of what gather_forward wrote.
 void gather_backward(const ColumnParams& params, const void* weights, Context& context);

@@ -37,13 +37,19 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t add
 
 // scale_a a + scale_b b, on words that each hold one float or two half-precision numbers.
 template <typename T>
-__device__ __forceinline__ uint32_t blend(uint32_t scale_a, uint32_t a, uint32_t scale_b, uint32_t b) {
+__device__ __forceinline__ uint32_t blend(uint32_t scale_a, uint32_t a, uint32_t scale_b,
+                                          uint32_t b) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    asm volatile("{.reg .b32 t; mul.bf16x2 t, %1, %2; fma.rn.bf16x2 %0, %3, %4, t;}" : "=r"(a) : "r"(scale_a), "r"(a), "r"(scale_b), "r"(b));
+    asm volatile("{.reg .b32 t; mul.bf16x2 t, %1, %2; fma.rn.bf16x2 %0, %3, %4, t;}"
+                 : "=r"(a)
+                 : "r"(scale_a), "r"(a), "r"(scale_b), "r"(b));
   } else if constexpr (std::is_same_v<T, Half>) {
-    asm volatile("{.reg .b32 t; mul.f16x2 t, %1, %2; fma.rn.f16x2 %0, %3, %4, t;}" : "=r"(a) : "r"(scale_a), "r"(a), "r"(scale_b), "r"(b));
+    asm volatile("{.reg .b32 t; mul.f16x2 t, %1, %2; fma.rn.f16x2 %0, %3, %4, t;}"
+                 : "=r"(a)
+                 : "r"(scale_a), "r"(a), "r"(scale_b), "r"(b));
   } else {
-    a = bit_cast<uint32_t>(bit_cast<float>(scale_a) * bit_cast<float>(a) + bit_cast<float>(scale_b) * bit_cast<float>(b));
+    a = bit_cast<uint32_t>(bit_cast<float>(scale_a) * bit_cast<float>(a) +
+                           bit_cast<float>(scale_b) * bit_cast<float>(b));
   }
   return a;
 }
@@ -58,7 +64,9 @@ __device__ __forceinline__ uint32_t round_to_tf32(uint32_t word) {
 __device__ __forceinline__ void publish_operands() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
-__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 __device__ __forceinline__ void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -61,7 +61,8 @@ FRACCONV_INLINE Tap<Real> tap_of(const Geometry& geometry, int axis, int index) 
   // Past the side of the map, every offset reads zeros alike.
   const double limited = smaller(reach, double(geometry.side[axis]));
   const int whole = int(limited), sign = steps < 0 ? -1 : 1;
-  return {{sign * whole, sign * (whole + 1)}, Real(limited - whole),
+  return {{sign * whole, sign * (whole + 1)},
+          Real(limited - whole),
           Real(field < 1 ? 0 : size / (2 * gaps))};
 }
 

@@ -16,8 +16,8 @@ namespace {
 
 // Adds a block of `added` values to the mean and squared deviations of `seen` earlier ones.
 template <typename Real, typename V>
-FRACCONV_INLINE void merge_moments(V& mean, V& squares, int64_t seen, V block_mean,
-                                   V block_squares, int64_t added) {
+FRACCONV_INLINE void merge_moments(V& mean, V& squares, int64_t seen, V block_mean, V block_squares,
+                                   int64_t added) {
   const Real share = Real(added) / Real(seen + added);
   const V gap = block_mean - mean;
   mean += gap * share;
@@ -33,13 +33,18 @@ struct Planes {
   static constexpr bool kKeepsDirect = std::is_same_v<T, Real>;
 
   // The sum of x - origin - centre and of its square, in several chains to hide their latency.
-  static FRACCONV_INLINE std::pair<Real, Real> sums_about(const T* x, int64_t count, V origin, V centre) {
+  static FRACCONV_INLINE std::pair<Real, Real> sums_about(const T* x, int64_t count, V origin,
+                                                          V centre) {
     constexpr int lanes = kLanes<Real>;
-    V sums[4] = {Real(0), Real(0), Real(0), Real(0)}, squares[4] = {Real(0), Real(0), Real(0), Real(0)};
-    const auto add = [&](int chain, V value) { sums[chain] += value, squares[chain] += value * value; };
+    V sums[4] = {Real(0), Real(0), Real(0), Real(0)},
+      squares[4] = {Real(0), Real(0), Real(0), Real(0)};
+    const auto add = [&](int chain, V value) {
+      sums[chain] += value, squares[chain] += value * value;
+    };
     int64_t done = 0;
     for (; done + 4 * lanes <= count; done += 4 * lanes) {
-      for (int chain = 0; chain < 4; ++chain) add(chain, load(x + done + chain * lanes) - origin - centre);
+      for (int chain = 0; chain < 4; ++chain)
+        add(chain, load(x + done + chain * lanes) - origin - centre);
     }
     each_vector<Real>(count - done, [&](int64_t i, auto part) {
       add(0, covered(load(x + done + i, part) - origin - centre, part));
@@ -65,12 +70,15 @@ struct Planes {
   }
 
   // `ahead` elements on is what will be measured next.
-  static FRACCONV_INLINE void apply(const T* x, T* y, int64_t pixels, PlaneStats<Real> stats, int64_t ahead) {
+  static FRACCONV_INLINE void apply(const T* x, T* y, int64_t pixels, PlaneStats<Real> stats,
+                                    int64_t ahead) {
     const V origin = widen(x[0]);
     const V centre = stats.mean, sharpness = stats.sharpness;
     each_vector_overlapped<Real>(
         pixels,
-        [=](int64_t i, auto part) { return Gate<V>(load(x + i, part) - origin - centre, sharpness).value; },
+        [=](int64_t i, auto part) {
+          return Gate<V>(load(x + i, part) - origin - centre, sharpness).value;
+        },
         [=](int64_t i, V gate, auto part) {
           __builtin_prefetch(x + ahead + i);
           store(y + i, load(x + i, part) * gate, part);
@@ -94,7 +102,8 @@ struct Planes {
             const V pull = pull_of(load(x + i, part), grad, deviation, gate);
             sum += pull;
             moment += pull * deviation;
-            if constexpr (kKeepsDirect) store(dx + i, direct_gradient(grad, pull, sharpness, gate), part);
+            if constexpr (kKeepsDirect)
+              store(dx + i, direct_gradient(grad, pull, sharpness, gate), part);
           });
       pull_sum += sum.sum();
       pull_moment += moment.sum();
@@ -182,7 +191,9 @@ class Channels {
             const V deviation = load(x + row + c, part) - load(origin + c) - load(mean + c);
             return Gate<V>(deviation, load(sharpness + c)).value;
           },
-          [=](int64_t c, V gate, auto part) { store(y + row + c, load(x + row + c, part) * gate, part); });
+          [=](int64_t c, V gate, auto part) {
+            store(y + row + c, load(x + row + c, part) * gate, part);
+          });
     }
   }
 
@@ -193,17 +204,21 @@ class Channels {
     Real *origin = this->origin(), *mean = this->mean(), *sharpness = this->sharpness();
     Real *sums = array(3), *moments = array(4);
     Real *stretch_sums = array(5), *stretch_moments = array(6);
-    for (int64_t c = 0; c < count_; ++c) mean[c] = stats_[c].mean, sharpness[c] = stats_[c].sharpness;
+    for (int64_t c = 0; c < count_; ++c)
+      mean[c] = stats_[c].mean, sharpness[c] = stats_[c].sharpness;
 
     const auto add_block = [&](int64_t first, int64_t rows, int64_t) {
       for (int64_t row = first; row < first + rows; ++row) {
         const auto deviation_at = [=](int64_t c, auto part) {
           return load(x + row * pitch + c, part) - load(origin + c) - load(mean + c);
         };
-        const auto gate_at = [=](int64_t c, auto part) { return Gate<V>(deviation_at(c, part), load(sharpness + c)); };
+        const auto gate_at = [=](int64_t c, auto part) {
+          return Gate<V>(deviation_at(c, part), load(sharpness + c));
+        };
         each_vector_overlapped<Real>(count_, gate_at, [=](int64_t c, Gate<V> gate, auto part) {
           const int64_t i = row * pitch + c;
-          const V grad = load(dy + i, part), sharp = load(sharpness + c), deviation = deviation_at(c, part);
+          const V grad = load(dy + i, part), sharp = load(sharpness + c),
+                  deviation = deviation_at(c, part);
           const V pull = pull_of(load(x + i, part), grad, deviation, gate);
           store(stretch_sums + c, load(stretch_sums + c) + pull);
           store(stretch_moments + c, load(stretch_moments + c) + pull * deviation);
@@ -298,7 +313,8 @@ void run_contiguous(const SimamParams& params) {
         stats[plane] = Planes<T>::measure(x + plane * pixels, pixels, params.e_lambda);
       }
       for (int64_t plane = first; plane < last; ++plane) {
-        Planes<T>::apply(x + plane * pixels, result + plane * pixels, pixels, stats[plane], at_once * pixels);
+        Planes<T>::apply(x + plane * pixels, result + plane * pixels, pixels, stats[plane],
+                         at_once * pixels);
       }
     }
   });
@@ -310,19 +326,21 @@ void run_channels_last(const SimamParams& params) {
   constexpr int64_t kLine = 64 / sizeof(T);
   const Map& input = params.input;
   const int64_t lines = ceil_div(input.channels, kLine);
-  parallel_for(input.batch * lines, grain_for(input.pixels() * kLine), [&](int64_t begin, int64_t end) {
-    while (begin < end) {
-      const int64_t image = begin / lines, taken = std::min(end - begin, lines - begin % lines);
-      const int64_t first = begin % lines * kLine;
-      Channels<T> channels(params, image, first, std::min(taken * kLine, input.channels - first));
-      if (const T* dy = params.grad_output.as<T>()) {
-        channels.backward(dy + input.index(image, first, 0));
-      } else {
-        channels.forward(params.e_lambda);
-      }
-      begin += taken;
-    }
-  });
+  parallel_for(
+      input.batch * lines, grain_for(input.pixels() * kLine), [&](int64_t begin, int64_t end) {
+        while (begin < end) {
+          const int64_t image = begin / lines, taken = std::min(end - begin, lines - begin % lines);
+          const int64_t first = begin % lines * kLine;
+          Channels<T> channels(params, image, first,
+                               std::min(taken * kLine, input.channels - first));
+          if (const T* dy = params.grad_output.as<T>()) {
+            channels.backward(dy + input.index(image, first, 0));
+          } else {
+            channels.forward(params.e_lambda);
+          }
+          begin += taken;
+        }
+      });
 }
 
 }  // namespace

@@ -56,8 +56,8 @@ struct Share {
     const int column = member & (tiling.team.columns - 1), row = member / tiling.team.columns;
     const int team_rows = tiling.team.size / tiling.team.columns;
     const int piece_rows = team_rows * tiling.steps;
-    int64_t image = int64_t{blockIdx.x} * (blockDim.x / tiling.team.size) +
-                    threadIdx.x / tiling.team.size;
+    int64_t image =
+        int64_t{blockIdx.x} * (blockDim.x / tiling.team.size) + threadIdx.x / tiling.team.size;
     const int64_t slab = kChannelsLast ? pop_digit(image, tiling.slabs_per_image) : 0;
     piece = tiling.pieces > 1 ? pop_digit(image, tiling.pieces) : 0;
     const int64_t piece_start = piece * piece_rows, first_row = piece_start + row;
@@ -293,7 +293,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       const Real deviation = value[i] - origin[p] - stats[p].mean;
       const Gate<Real> gate(deviation, stats[p].sharpness);
       const Real pull = pull_of(value[i], grad[i], deviation, gate);
-      result[i] = rest[p].added_to(direct_gradient(grad[i], pull, stats[p].sharpness, gate), deviation);
+      result[i] =
+          rest[p].added_to(direct_gradient(grad[i], pull, stats[p].sharpness, gate), deviation);
     }
     share.store(params.result.as<T>(), step, result);
   }
@@ -347,20 +348,22 @@ void run(const SimamParams& params, Context& context) {
     grid.threads = larger(tiling.team.size, TUNE("BLOCK", 128));
     grid.blocks = ceil_div(tiling.images * tiling.slabs_per_image * tiling.pieces,
                            grid.threads / tiling.team.size);
-    grid.shared_bytes = tiling.steps * bytes_per_pack * grid.threads +
-                        tiling.team.exchange_size(grid.threads, kChannelsLast ? kWidth : 1) *
-                            int64_t{sizeof(Real)};
+    grid.shared_bytes =
+        tiling.steps * bytes_per_pack * grid.threads +
+        tiling.team.exchange_size(grid.threads, kChannelsLast ? kWidth : 1) * int64_t{sizeof(Real)};
   };
   const auto kernel =
       forward ? simam_forward_kernel<T, kChannelsLast> : simam_backward_kernel<T, kChannelsLast>;
 
   // No narrower than 32 bytes, which is the least that memory delivers.
   int columns = widest;
-  while (columns > TUNE("NARROW", 2) && rows * columns * bytes_per_pack > wanted_bytes) columns /= 2;
+  while (columns > TUNE("NARROW", 2) && rows * columns * bytes_per_pack > wanted_bytes)
+    columns /= 2;
   const int limit = smaller(shared_memory_limit(), TUNE("LIMIT", 300) * 1024);
   if (rows * columns * bytes_per_pack <= limit) {
     tile(columns, rows);
-    if (grid.shared_bytes <= limit) return launch(kernel, grid, context, params, tiling, Phase::whole);
+    if (grid.shared_bytes <= limit)
+      return launch(kernel, grid, context, params, tiling, Phase::whole);
   }
 
   tile(widest, smaller<int64_t>(rows, 32 * 1024 / bytes_per_pack / widest));

@@ -56,7 +56,9 @@ def dynamic_k_assign(
     """
     tensors = pred_boxes, cls_logits, obj_logits, points, strides, gt_boxes, gt_labels
     if not runs_natively(pred_boxes):
-        return reference.dynamic_k_assign(*tensors, rule=rule, top_m=top_m, keep_fraction=keep_fraction)
+        return reference.dynamic_k_assign(
+            *tensors, rule=rule, top_m=top_m, keep_fraction=keep_fraction
+        )
     options = check_assign(*tensors, rule, top_m, keep_fraction)
     return Assignment(*_assign(*tensors, _RULE_NAMES.index(rule), *options))
 
@@ -66,7 +68,9 @@ def _fallback(*arguments: Any) -> tuple[Tensor, ...]:
     if not 0 <= rule < len(_RULE_NAMES):
         raise ValueError(f"rule must be 0, 1 or 2, got {rule}")
     return tuple(
-        reference.dynamic_k_assign(*tensors, rule=_RULE_NAMES[rule], top_m=top_m, keep_fraction=keep_fraction)
+        reference.dynamic_k_assign(
+            *tensors, rule=_RULE_NAMES[rule], top_m=top_m, keep_fraction=keep_fraction
+        )
     )
 
 

@@ -11,7 +11,13 @@ from fracconv.checks import FieldLike, IntPair, autocast_conv, check_conv
 from fracconv.layout import empty_map, is_channels_last
 from fracconv.ops import conv_cuda
 from fracconv.ops.conv_schema import BACKWARD, FORWARD, Settings
-from fracconv.ops.library import LIBRARY, backward_is_native, define, gradients_through, register_fallback
+from fracconv.ops.library import (
+    LIBRARY,
+    backward_is_native,
+    define,
+    gradients_through,
+    register_fallback,
+)
 
 _forward = define(f"frac_conv2d{FORWARD}")
 _backward = define(f"frac_conv2d_backward{BACKWARD}")
@@ -70,7 +76,12 @@ def _through_reference(input: Tensor, weight: Tensor, bias: Tensor | None, *rest
     settings.check(input, weight, bias)
     with torch._C._DisableAutocast():
         return reference.frac_conv2d(
-            input, weight, bias, field=settings.any_field, stride=settings.stride, groups=settings.groups
+            input,
+            weight,
+            bias,
+            field=settings.any_field,
+            stride=settings.stride,
+            groups=settings.groups,
         )
 
 
@@ -103,7 +114,9 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     else:
         found = gradients_through(
             lambda x, taps, sides: _through_reference(x, taps, None, sides, *ctx.numbers),
-            (input, weight, field), needed, grad,
+            (input, weight, field),
+            needed,
+            grad,
         )
     return (
         found[0] if needs_input else None,

@@ -33,7 +33,8 @@ _spread_taps = define(
 _fold_weight = define(f"_fold_weight(Tensor weight, {_FOLDING}, bool channels_last) -> Tensor")
 _unfold_weight = define(f"_unfold_weight(Tensor grad_folded, Tensor weight, {_FOLDING}) -> Tensor")
 _fused_conv = define(
-    f"_fused_conv(Tensor input, Tensor weight, Tensor? bias, {FIELD}, bool transposed, bool channels_last) -> Tensor"
+    f"_fused_conv(Tensor input, Tensor weight, Tensor? bias, {FIELD}, bool transposed, "
+    "bool channels_last) -> Tensor"
 )
 _copy_layout = define("_copy_layout(Tensor(a!) target, Tensor source, bool to_channels_last) -> ()")
 
@@ -71,34 +72,61 @@ class _Route:
 
     def __init__(self, input: Tensor, weight: Tensor, settings: Settings) -> None:
         fixed = settings.fixed_field
-        self.plan: Plan = plan_for(input.shape, weight.shape, fixed, settings.stride, settings.groups)
+        self.plan: Plan = plan_for(
+            input.shape, weight.shape, fixed, settings.stride, settings.groups
+        )
         y, x = self.plan
         self.settings = settings
         self.folding = (*(fixed or (1.0, 1.0)), y.radius, x.radius)
         self.sampling = (
-            *settings[:3], y.sampled_taps, x.sampled_taps, y.sampling_stride, x.sampling_stride, settings.groups
+            *settings[:3],
+            y.sampled_taps,
+            x.sampled_taps,
+            y.sampling_stride,
+            x.sampling_stride,
+            settings.groups,
         )
 
     def library_arguments(self, padding_h: int) -> tuple[Any, ...]:
         y, x = self.plan
-        return (y.stride, x.stride), (padding_h, x.padding), (y.dilation, x.dilation), False, (0, 0), self.settings.groups
+        return (
+            (y.stride, x.stride),
+            (padding_h, x.padding),
+            (y.dilation, x.dilation),
+            False,
+            (0, 0),
+            self.settings.groups,
+        )
 
     def chunks(self, input: Tensor) -> list[_Chunk]:
         """Whole images if their columns fit the bound, else bands of rows."""
         (batch, channels, height, width), (y, x) = input.shape, self.plan
         rows = -(-height // y.sampling_stride)
-        row_bytes = -(-width // x.sampling_stride) * self.plan.taps * channels * input.element_size()
+        row_bytes = (
+            -(-width // x.sampling_stride) * self.plan.taps * channels * input.element_size()
+        )
         fitting = conv_plan.MAX_COLUMN_BYTES // row_bytes
         if fitting >= rows:
-            return [_Chunk(images, slice(None), 0, rows, y.padding) for images in _parts(batch, fitting // rows)]
+            return [
+                _Chunk(images, slice(None), 0, rows, y.padding)
+                for images in _parts(batch, fitting // rows)
+            ]
         return [
-            _Chunk(image, band, band.start * y.stride - y.padding, (band.stop - band.start - 1) * y.stride + 2 * y.padding + 1, 0)
+            _Chunk(
+                image,
+                band,
+                band.start * y.stride - y.padding,
+                (band.stop - band.start - 1) * y.stride + 2 * y.padding + 1,
+                0,
+            )
             for image in _parts(batch, 1)
             for band in _parts(-(-rows // y.stride), max((fitting - 2 * y.padding) // y.stride, 1))
         ]
 
     def columns(self, images: Tensor, chunk: _Chunk) -> Tensor:
-        columns: Tensor = _sample_taps(images, *self.sampling, chunk.first_column_row, chunk.column_rows)
+        columns: Tensor = _sample_taps(
+            images, *self.sampling, chunk.first_column_row, chunk.column_rows
+        )
         return columns
 
 
@@ -124,20 +152,30 @@ def _fuses(source: Tensor, weight: Tensor, outputs: int, settings: Settings) -> 
         return False
     if source.dtype == torch.float64 or (source.dtype == torch.float32 and not _tf32_allowed()):
         return False
-    return conv_plan.fused_kernel_fits(source.shape, outputs, source.element_size()) and conv_plan.fused_kernel_wins(
-        source.shape, outputs, settings.fixed_field, multiprocessors
-    )
+    return conv_plan.fused_kernel_fits(
+        source.shape, outputs, source.element_size()
+    ) and conv_plan.fused_kernel_wins(source.shape, outputs, settings.fixed_field, multiprocessors)
 
 
 def _tf32_allowed() -> bool:
     # Not cudnn.allow_tf32, which raises once a program has used both styles of setting it.
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    precision: str = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return precision == "tf32"
 
 
-def _fused(source: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings, layout: torch.memory_format, transposed: bool = False) -> Tensor:
+def _fused(
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: Settings,
+    layout: torch.memory_format,
+    transposed: bool = False,
+) -> Tensor:
     channels_last = layout == torch.channels_last or source.shape[3] % 4 != 0
     source = _in_layout(source, torch.channels_last)
-    return _in_layout(_fused_conv(source, weight, bias, *settings[:3], transposed, channels_last), layout)
+    return _in_layout(
+        _fused_conv(source, weight, bias, *settings[:3], transposed, channels_last), layout
+    )
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -171,11 +209,15 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> T
         return output
 
 
-def backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def backward(
+    grad: Tensor, input: Tensor, weight: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     settings, needed = Settings(*rest[:-3]), rest[-3:]
     needs_input, needs_weight, needs_field = needed
     settings.check(input, weight, None)
-    check_beside("grad_output", grad, input.device, settings.output_shape(input, weight), (input.dtype,))
+    check_beside(
+        "grad_output", grad, input.device, settings.output_shape(input, weight), (input.dtype,)
+    )
     if needs_field and settings.field is None:
         raise ValueError("needs_field requires the field as a tensor")
     last = torch.channels_last
@@ -191,11 +233,15 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[T
         if needs_weight:
             grad_weight = _through_library(grad, input, weight, settings, False, True, False)[1]
     else:
-        grad_input, grad_weight, grad_field = _through_library(grad, input, weight, settings, *needed)
+        grad_input, grad_weight, grad_field = _through_library(
+            grad, input, weight, settings, *needed
+        )
     if grad_field is None:
         grad_field = input.new_zeros(2 if needs_field else 0, dtype=torch.float64)
     return (
-        _in_layout(grad_input, format_of(input)) if needs_input and grad_input is not None else input.new_empty(0),
+        _in_layout(grad_input, format_of(input))
+        if needs_input and grad_input is not None
+        else input.new_empty(0),
         grad_weight if needs_weight and grad_weight is not None else input.new_empty(0),
         grad_field,
     )
@@ -218,14 +264,30 @@ def _through_library(
         grad, input = _in_layout(grad, torch.channels_last), _in_layout(input, torch.channels_last)
         grad_input, grad_folded, grad_field = _through_columns(route, grad, input, folded, *needed)
     else:
-        arguments = *route.library_arguments(route.plan.y.padding), (needs_input, needs_weight, False)
-        (grad_input, grad_folded, _), grad_field = _convolution_backward(grad, input, folded, None, *arguments), None
-    grad_weight = _unfold_weight(grad_folded, weight, *route.folding).to(weight.dtype) if needs_weight else None
+        arguments = (
+            *route.library_arguments(route.plan.y.padding),
+            (needs_input, needs_weight, False),
+        )
+        (grad_input, grad_folded, _), grad_field = (
+            _convolution_backward(grad, input, folded, None, *arguments),
+            None,
+        )
+    grad_weight = (
+        _unfold_weight(grad_folded, weight, *route.folding).to(weight.dtype)
+        if needs_weight
+        else None
+    )
     return grad_input, grad_weight, grad_field
 
 
 def _through_columns(
-    route: _Route, grad: Tensor, input: Tensor, folded: Tensor, needs_input: bool, needs_weight: bool, needs_field: bool
+    route: _Route,
+    grad: Tensor,
+    input: Tensor,
+    folded: Tensor,
+    needs_input: bool,
+    needs_weight: bool,
+    needs_field: bool,
 ) -> tuple[Tensor, Any, Tensor | None]:
     """The columns are sampled again, not saved: they are several times the input's size."""
     spreads = needs_input or needs_field
@@ -234,14 +296,23 @@ def _through_columns(
     for chunk in route.chunks(input):
         images = input[chunk.images]
         grad_columns, part, _ = _convolution_backward(
-            grad[chunk.images, :, chunk.rows], route.columns(images, chunk), folded, None,
-            *route.library_arguments(chunk.padding_h), (spreads, needs_weight, False),
+            grad[chunk.images, :, chunk.rows],
+            route.columns(images, chunk),
+            folded,
+            None,
+            *route.library_arguments(chunk.padding_h),
+            (spreads, needs_weight, False),
         )
         grad_folded = _add(grad_folded, part) if needs_weight else None
         if spreads:
             part = _spread_taps(
-                grad_input[chunk.images], grad_columns, images, *route.sampling,
-                chunk.first_column_row, bool(chunk.rows.start), needs_field,
+                grad_input[chunk.images],
+                grad_columns,
+                images,
+                *route.sampling,
+                chunk.first_column_row,
+                bool(chunk.rows.start),
+                needs_field,
             )
             grad_field = _add(grad_field, part)
         del grad_columns
@@ -250,4 +321,8 @@ def _through_columns(
 
 def _add(total: Tensor | None, part: Tensor) -> Tensor:
     """Sums over chunks in at least float32."""
-    return part if total is None else total.to(torch.promote_types(part.dtype, torch.float32)).add_(part)
+    return (
+        part
+        if total is None
+        else total.to(torch.promote_types(part.dtype, torch.float32)).add_(part)
+    )

@@ -71,9 +71,13 @@ def _cost(plan: Plan, input_shape: Shape, outputs_per_group: int, stride: tuple[
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_for(input_shape: Shape, weight_shape: Shape, field: Field, stride: tuple[int, int], groups: int) -> Plan:
+def plan_for(
+    input_shape: Shape, weight_shape: Shape, field: Field, stride: tuple[int, int], groups: int
+) -> Plan:
     stride = min(stride[0], input_shape[2]), min(stride[1], input_shape[3])
-    axes = (_choices(weight_shape[2 + axis], field and field[axis], stride[axis]) for axis in (0, 1))
+    axes = (
+        _choices(weight_shape[2 + axis], field and field[axis], stride[axis]) for axis in (0, 1)
+    )
     plans = itertools.starmap(Plan, itertools.product(*axes))
     return min(plans, key=lambda plan: _cost(plan, input_shape, weight_shape[0] // groups, stride))
 
@@ -81,7 +85,11 @@ def plan_for(input_shape: Shape, weight_shape: Shape, field: Field, stride: tupl
 def fused_kernel_fits(input_shape: Shape, outputs: int, element_size: int) -> bool:
     """The limits of csrc/conv/cuda_fused.cu, beyond 3 x 3 taps, stride 1 and one group."""
     batch, channels, height, width = input_shape
-    small_enough = width <= 256 and channels < 2**24 and batch * height * width * math.ceil(outputs / 96) <= MAX_SIDE
+    small_enough = (
+        width <= 256
+        and channels < 2**24
+        and batch * height * width * math.ceil(outputs / 96) <= MAX_SIDE
+    )
     return small_enough and channels * element_size % 64 == 0 and outputs % 8 == 0
 
 

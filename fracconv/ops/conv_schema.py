@@ -45,4 +45,9 @@ class Settings(NamedTuple):
 
     def output_shape(self, input: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
         batch, _, height, width = input.shape
-        return batch, weight.shape[0], (height - 1) // self.stride_h + 1, (width - 1) // self.stride_w + 1
+        return (
+            batch,
+            weight.shape[0],
+            (height - 1) // self.stride_h + 1,
+            (width - 1) // self.stride_w + 1,
+        )

@@ -36,13 +36,22 @@ def backward_is_native(tensor: Tensor) -> bool:
 
 
 def gradients_through(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], needed: Sequence[bool], grad: Tensor
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grad: Tensor,
 ) -> list[Tensor | None]:
     """The gradients of a reference function, differentiable if grad mode is on."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch._C._DisableAutocast():
         # Aliases, or an input that was computed from another would be counted twice.
         aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None]
-        found = iter(torch.autograd.grad(function(*aliases), wanted, grad, create_graph=create_graph) if wanted else ())
+        wanted = [
+            alias for alias, need in zip(aliases, needed, strict=True) if need and alias is not None
+        ]
+        found = iter(
+            torch.autograd.grad(function(*aliases), wanted, grad, create_graph=create_graph)
+            if wanted
+            else ()
+        )
     return [next(found) if need else None for need in needed]

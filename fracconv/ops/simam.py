@@ -9,7 +9,13 @@ from fracconv import reference
 from fracconv.backends import runs_natively
 from fracconv.checks import check_simam
 from fracconv.layout import empty_map
-from fracconv.ops.library import LIBRARY, backward_is_native, define, gradients_through, register_fallback
+from fracconv.ops.library import (
+    LIBRARY,
+    backward_is_native,
+    define,
+    gradients_through,
+    register_fallback,
+)
 
 _forward = define("simam(Tensor input, float e_lambda) -> (Tensor output, Tensor stats)")
 _backward = define("simam_backward(Tensor grad_output, Tensor input, Tensor stats) -> Tensor")
@@ -36,7 +42,9 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
 
 
 def _new_stats(input: Tensor) -> Tensor:
-    return input.new_zeros((*input.shape[:2], 2), dtype=torch.promote_types(input.dtype, torch.float32))
+    return input.new_zeros(
+        (*input.shape[:2], 2), dtype=torch.promote_types(input.dtype, torch.float32)
+    )
 
 
 def _fake_forward(input: Tensor, e_lambda: float) -> tuple[Tensor, Tensor]:
@@ -57,10 +65,14 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
         return None, None
     if backward_is_native(input):
         return _backward(grad, input, stats), None
-    return gradients_through(lambda x: reference.simam(x, ctx.e_lambda), [input], [True], grad)[0], None
+    return gradients_through(lambda x: reference.simam(x, ctx.e_lambda), [input], [True], grad)[
+        0
+    ], None
 
 
-register_fallback(_forward, lambda input, e_lambda: (reference.simam(input, e_lambda), _new_stats(input)))
+register_fallback(
+    _forward, lambda input, e_lambda: (reference.simam(input, e_lambda), _new_stats(input))
+)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, lambda grad, input, stats: empty_map(input), lib=LIBRARY)
 torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)

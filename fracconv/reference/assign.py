@@ -33,12 +33,23 @@ def dynamic_k_assign(
 ) -> Assignment:
     """See `fracconv.dynamic_k_assign`."""
     top_m, keep_fraction = check_assign(
-        pred_boxes, cls_logits, obj_logits, points, strides, gt_boxes, gt_labels, rule, top_m, keep_fraction
+        pred_boxes,
+        cls_logits,
+        obj_logits,
+        points,
+        strides,
+        gt_boxes,
+        gt_labels,
+        rule,
+        top_m,
+        keep_fraction,
     )
     dtype = iou_dtype(pred_boxes, gt_boxes)
     batch, count, classes = cls_logits.shape
     if batch == 0 or count == 0 or gt_boxes.shape[1] == 0:
-        return Assignment(gt_labels.new_full((batch, count), -1), gt_labels.new_zeros(batch, count, dtype=dtype))
+        return Assignment(
+            gt_labels.new_full((batch, count), -1), gt_labels.new_zeros(batch, count, dtype=dtype)
+        )
     _check_truth(gt_boxes, gt_labels, classes)
     if obj_logits is None or rule == "rtmdet":
         obj_logits = torch.full_like(cls_logits[:, :, 0], math.inf)
@@ -47,10 +58,15 @@ def dynamic_k_assign(
     results = []
     for image in range(batch):
         boxes, logits, obj, truth = (
-            tensor[image].detach().to(dtype) for tensor in (pred_boxes, cls_logits, obj_logits, gt_boxes)
+            tensor[image].detach().to(dtype)
+            for tensor in (pred_boxes, cls_logits, obj_logits, gt_boxes)
         )
-        results.append(_assign_image(boxes, logits, obj, grid, truth, gt_labels[image], rule, top_m, keep))
-    return Assignment(torch.stack([rows for rows, _ in results]), torch.stack([iou for _, iou in results]))
+        results.append(
+            _assign_image(boxes, logits, obj, grid, truth, gt_labels[image], rule, top_m, keep)
+        )
+    return Assignment(
+        torch.stack([rows for rows, _ in results]), torch.stack([iou for _, iou in results])
+    )
 
 
 def iou_dtype(pred_boxes: Tensor, gt_boxes: Tensor) -> torch.dtype:
@@ -58,13 +74,16 @@ def iou_dtype(pred_boxes: Tensor, gt_boxes: Tensor) -> torch.dtype:
 
 
 def _can_read_values(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_exporting() or is_transformed())
+    return tensor.is_cpu and not (
+        torch.compiler.is_compiling() or is_exporting() or is_transformed()
+    )
 
 
 def _check_truth(gt_boxes: Tensor, gt_labels: Tensor, classes: int) -> None:
     problems = {
         "gt_labels must be below the number of classes": gt_labels >= classes,
-        "gt_boxes must be finite in rows that are not padding": (gt_labels >= 0) & ~gt_boxes.isfinite().all(2),
+        "gt_boxes must be finite in rows that are not padding": (gt_labels >= 0)
+        & ~gt_boxes.isfinite().all(2),
     }
     for message, wrong in problems.items():
         if _can_read_values(wrong):
@@ -75,8 +94,15 @@ def _check_truth(gt_boxes: Tensor, gt_labels: Tensor, classes: int) -> None:
 
 
 def _assign_image(
-    boxes: Tensor, logits: Tensor, obj: Tensor, grid: Tensor, truth: Tensor, labels: Tensor,
-    rule: str, top_m: int, keep: int | None,
+    boxes: Tensor,
+    logits: Tensor,
+    obj: Tensor,
+    grid: Tensor,
+    truth: Tensor,
+    labels: Tensor,
+    rule: str,
+    top_m: int,
+    keep: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Pairs are (G, A). `grid` holds each prediction's x, y and stride."""
     real = labels[:, None] >= 0
@@ -93,7 +119,11 @@ def _assign_image(
 
     background = torch.full_like(pool, -1, dtype=torch.int64), torch.zeros_like(obj)
     # Dropping the others saves most of the work, but gives shapes that depend on values.
-    chosen = pool.nonzero()[:, 0] if _can_read_values(pool) else torch.arange(len(pool), device=pool.device)
+    chosen = (
+        pool.nonzero()[:, 0]
+        if _can_read_values(pool)
+        else torch.arange(len(pool), device=pool.device)
+    )
     if len(chosen) == 0:
         return background
     allowed, own = real & pool[chosen], own[:, chosen]
@@ -118,7 +148,7 @@ def _lowest(values: Tensor, k: Tensor, most: int) -> Tensor:
     lowest = values.topk(min(most, values.shape[1]), largest=False).values
     cut = lowest.gather(1, (k - 1).clamp(0, lowest.shape[1] - 1))
     below, tied = values < cut, (values == cut) & (cut < math.inf)
-    return below | (tied & (tied.cumsum(1) + below.sum(1, keepdim=True) <= k))
+    return below.logical_or(tied & (tied.cumsum(1) + below.sum(1, keepdim=True) <= k))
 
 
 def _from_centres(grid: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ Each axis is either folded into the weight, or sampled: the input is interpolate
 each output's taps side by side, so that conv2d steps over them with a stride of the tap count.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,6 +32,7 @@ def frac_conv2d(
         return frac_conv2d(input[None], weight, bias, field=field, stride=stride, groups=groups)[0]
 
     kernel_size = [int(size) for size in weight.shape[2:]]
+    sides: Sequence[float | Tensor]
     sides = _tensor_sides(field, kernel_size) if isinstance(field, Tensor) else field
     x, steps, padding, dilation = input, [min(step, MAX_SIDE) for step in stride], [0, 0], [1, 1]
     for axis, (taps, side) in enumerate(zip(kernel_size, sides, strict=True)):
@@ -41,7 +44,9 @@ def frac_conv2d(
             dilation[axis] = spacing
         else:
             weight = fold(weight, 2 + axis, side)
-    output = F.conv2d(x.to(input.dtype), weight.to(input.dtype), bias, steps, padding, dilation, groups)
+    output = F.conv2d(
+        x.to(input.dtype), weight.to(input.dtype), bias, steps, padding, dilation, groups
+    )
     return output if is_exporting() else laid_out_like(output, input)
 
 

@@ -11,7 +11,19 @@ class NearTie(Exception):
     """Two numbers that decide the result agree to rounding, so either result is right."""
 
 
-def assign(pred_boxes, cls_logits, obj_logits, points, strides, gt_boxes, gt_labels, rule="yolox", top_m=None, keep_fraction=1.0, rounding=1e-6):
+def assign(
+    pred_boxes,
+    cls_logits,
+    obj_logits,
+    points,
+    strides,
+    gt_boxes,
+    gt_labels,
+    rule="yolox",
+    top_m=None,
+    keep_fraction=1.0,
+    rounding=1e-6,
+):
     def widen(tensor):
         return tensor.detach().cpu().double()
 
@@ -21,7 +33,14 @@ def assign(pred_boxes, cls_logits, obj_logits, points, strides, gt_boxes, gt_lab
     iou = torch.zeros(gt_index.shape, dtype=torch.float64)
     for image, labels in enumerate(gt_labels.cpu()):
         rows = (labels >= 0).nonzero()[:, 0]
-        tensors = pred_boxes[image], cls_logits[image], obj_logits[image], points, strides, gt_boxes[image].cpu()[rows]
+        tensors = (
+            pred_boxes[image],
+            cls_logits[image],
+            obj_logits[image],
+            points,
+            strides,
+            gt_boxes[image].cpu()[rows],
+        )
         options = rule, top_m or (13 if rule == "rtmdet" else 10), keep_fraction, rounding
         for a, (g, overlap) in _matches(*map(widen, tensors), labels[rows], *options).items():
             gt_index[image, a], iou[image, a] = rows[g], overlap
@@ -38,7 +57,9 @@ def _first(keys, count, rounding):
     return [item for _, _, item in keys[:count]]
 
 
-def _matches(boxes, logits, obj, points, strides, truth, labels, rule, top_m, keep_fraction, rounding):
+def _matches(
+    boxes, logits, obj, points, strides, truth, labels, rule, top_m, keep_fraction, rounding
+):
     offsets = points[None] - (truth[:, None, :2] + truth[:, None, 2:]) / 2
     inside = ((points[None] > truth[:, None, :2]) & (points[None] < truth[:, None, 2:])).all(2)
     near = offsets.abs().amax(2) < (1.5 if rule == "yolox" else 2.5) * strides
@@ -77,11 +98,15 @@ def _matches(boxes, logits, obj, points, strides, truth, labels, rule, top_m, ke
         total = iou[g, pool].sort(descending=True).values[:top_m].sum().item()
         if total > 1.5 and 0 < abs(total - round(total)) < rounding * total:
             raise NearTie
-        for a in _first([(not own[g][a], costs[g][a], a) for a in pool], max(int(total), 1), rounding):
+        for a in _first(
+            [(not own[g][a], costs[g][a], a) for a in pool], max(int(total), 1), rounding
+        ):
             claimants.setdefault(a, []).append(g)
     matches = {}
     for a, found in claimants.items():
         if len(found) > 1:
-            found = _first([(not own[g][a], costs[g][a], g) for g in range(len(truth))], 1, rounding)
+            found = _first(
+                [(not own[g][a], costs[g][a], g) for g in range(len(truth))], 1, rounding
+            )
         matches[a] = found[0], iou[found[0], a]
     return matches

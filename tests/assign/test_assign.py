@@ -14,7 +14,15 @@ from tools.native import ROOT
 
 RULES = ["yolox", "mmdet", "rtmdet"]
 VECTORS = ROOT.parent / "shared" / "vectors" / "assign.npz"
-VECTOR_CASES = ["one_class", "many_classes", "crowded", "tiny", "off_image", "on_boundary", "branches"]
+VECTOR_CASES = [
+    "one_class",
+    "many_classes",
+    "crowded",
+    "tiny",
+    "off_image",
+    "on_boundary",
+    "branches",
+]
 
 
 def check(scene, **options):
@@ -31,7 +39,9 @@ def row_of_cells(device, boxes, logits, truth, **options):
     """One class, and a prediction at x = 4, 12, 20, ... with y = 4 and stride 8."""
     points = [[4 + 8 * cell, 4] for cell in range(len(boxes))]
     tensors = [boxes], [[[logit] for logit in logits]], points, [8] * len(boxes), [truth]
-    boxes, logits, points, strides, truth = (torch.tensor(t, dtype=torch.float32, device=device) for t in tensors)
+    boxes, logits, points, strides, truth = (
+        torch.tensor(t, dtype=torch.float32, device=device) for t in tensors
+    )
     labels = torch.zeros(truth.shape[:2], dtype=torch.int64, device=device)
     gt_index, iou = dynamic_k_assign(boxes, logits, None, points, strides, truth, labels, **options)
     return gt_index[0].tolist(), iou[0].tolist()
@@ -40,7 +50,10 @@ def row_of_cells(device, boxes, logits, truth, **options):
 def test_a_case_worked_by_hand(device):
     # Cells 0 to 2 are within 12 of the centre, 12. Their IoUs sum to 2.25, so the best two win.
     boxes = [[0, 0, 12, 8], [0, 0, 24, 8], [6, 0, 24, 8], [0, 0, 24, 8]]
-    assert row_of_cells(device, boxes, [0] * 4, [[0, 0, 24, 8]]) == ([-1, 0, 0, -1], [0, 1, 0.75, 0])
+    assert row_of_cells(device, boxes, [0] * 4, [[0, 0, 24, 8]]) == (
+        [-1, 0, 0, -1],
+        [0, 1, 0.75, 0],
+    )
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -55,7 +68,9 @@ def test_the_prefilter_keeps_the_confident_and_rescues_a_box_that_loses_all(devi
     # cells 7 to 9, so they come back. Perfect boxes make k the number of a box's members.
     first, second = [8, 0, 32, 8], [56, 0, 80, 8]
     logits = [0, 5, 3, 3, 0, 0, 0, 0, 0, 0]
-    gt_index, _ = row_of_cells(device, [first] * 5 + [second] * 5, logits, [first, second], keep_fraction=0.2)
+    gt_index, _ = row_of_cells(
+        device, [first] * 5 + [second] * 5, logits, [first, second], keep_fraction=0.2
+    )
     assert gt_index == [-1, 0, 0, -1, -1, -1, -1, 1, 1, 1]
 
 
@@ -65,7 +80,11 @@ def test_the_prefilter_keeps_the_confident_and_rescues_a_box_that_loses_all(devi
 def test_the_original_implementations_exactly(device, rule, case):
     with np.load(VECTORS) as archive:
         prefix = f"{rule}.{case}."
-        saved = {key.removeprefix(prefix): torch.tensor(archive[key], device=device) for key in archive if key.startswith(prefix)}
+        saved = {
+            key.removeprefix(prefix): torch.tensor(archive[key], device=device)
+            for key in archive
+            if key.startswith(prefix)
+        }
     expected_index, expected_iou = saved.pop("gt_index"), saved.pop("iou")
     top_m = int(saved.pop("top_m")) if "top_m" in saved else None
     gt_index, iou = dynamic_k_assign(**{"obj_logits": None, **saved}, rule=rule, top_m=top_m)
@@ -83,10 +102,14 @@ def test_the_original_implementations_exactly(device, rule, case):
     rule=st.sampled_from(RULES),
     top_m=st.sampled_from([None, 1, 5, 40, 64]),
     keep_fraction=st.sampled_from([1.0, 1.0, 1 / 3, 0.01, 0.999]),
-    quirks=st.sets(st.sampled_from(["no objectness", "padding", "shuffled", "class-major", "broken"])),
+    quirks=st.sets(
+        st.sampled_from(["no objectness", "padding", "shuffled", "class-major", "broken"])
+    ),
     seed=st.integers(0, 999),
 )
-def test_any_scene(device, batch, boxes, classes, size, levels, dtype, rule, top_m, keep_fraction, quirks, seed):
+def test_any_scene(
+    device, batch, boxes, classes, size, levels, dtype, rule, top_m, keep_fraction, quirks, seed
+):
     torch.manual_seed(seed)
     scene = make_scene(batch, boxes, classes, size, levels, seed, device, dtype)
     if "broken" in quirks:
@@ -162,11 +185,19 @@ def test_float16_boxes_whose_area_overflows(device):
 
 
 @pytest.mark.parametrize("keep_fraction", [1.0, 0.5])
-@pytest.mark.parametrize("kind", ["no boxes", "all padding", "all NaN", "far away", "no images", "no predictions"])
+@pytest.mark.parametrize(
+    "kind", ["no boxes", "all padding", "all NaN", "far away", "no images", "no predictions"]
+)
 def test_nothing_to_match_gives_background(device, kind, keep_fraction):
-    scene = make_scene(2 * (kind != "no images"), 3 * (kind != "no boxes"), 2, (64, 64), device=device)
+    scene = make_scene(
+        2 * (kind != "no images"), 3 * (kind != "no boxes"), 2, (64, 64), device=device
+    )
     if kind == "no predictions":
-        scene = scene._replace(**{name: getattr(scene, name)[:, :0] for name in scene._fields[:3]}, points=scene.points[:0], strides=scene.strides[:0])
+        scene = scene._replace(
+            **{name: getattr(scene, name)[:, :0] for name in scene._fields[:3]},
+            points=scene.points[:0],
+            strides=scene.strides[:0],
+        )
     scene.gt_labels.sub_(5 * (kind == "all padding"))
     scene.gt_boxes.add_(1000 * (kind == "far away"))
     scene.cls_logits.add_(math.nan if kind == "all NaN" else 0)
@@ -186,7 +217,9 @@ def test_no_gradient_flows(device):
 def test_bad_ground_truth_is_reported(device, backend_name, name, value):
     scene = make_scene(2, 3, 2, (64, 64))
     getattr(scene, name)[1, 2] = value
-    with pytest.raises(RuntimeError if "emulated" in backend_name else ValueError, match=f"{name} must be"):
+    with pytest.raises(
+        RuntimeError if "emulated" in backend_name else ValueError, match=f"{name} must be"
+    ):
         dynamic_k_assign(*scene)
 
 

@@ -9,8 +9,20 @@ from tests.support import assert_within_tolerance, in_float64, laid_out, value_a
 
 
 def check(
-    device, shape, outputs, field, *, taps=(3, 3), stride=(1, 1), groups=1, dtype=torch.float32,
-    layout="channels_last", grad_layout=None, weight_layout="contiguous", learned=False, oracle=reference.frac_conv2d,
+    device,
+    shape,
+    outputs,
+    field,
+    *,
+    taps=(3, 3),
+    stride=(1, 1),
+    groups=1,
+    dtype=torch.float32,
+    layout="channels_last",
+    grad_layout=None,
+    weight_layout="contiguous",
+    learned=False,
+    oracle=reference.frac_conv2d,
 ):
     """Compares the output and every gradient, and that no argument was written to."""
     batch, channels, height, width = shape
@@ -26,11 +38,15 @@ def check(
     inputs = [draw(shape, layout), draw(weight_shape, weight_layout), draw([outputs])]
     grad = draw(output_shape, grad_layout or layout)
     if learned:
-        inputs.append(torch.tensor(field, device=device, dtype=torch.promote_types(dtype, torch.float32)))
+        inputs.append(
+            torch.tensor(field, device=device, dtype=torch.promote_types(dtype, torch.float32))
+        )
     *inputs64, grad64 = in_float64([*inputs, grad])
 
     def through(function):
-        return lambda x, weight, bias, sides=field: function(x, weight, bias, field=sides, stride=stride, groups=groups)
+        return lambda x, weight, bias, sides=field: function(
+            x, weight, bias, field=sides, stride=stride, groups=groups
+        )
 
     actual = value_and_gradients(through(frac_conv2d), inputs, grad)
     expected = value_and_gradients(through(oracle), inputs64, grad64)
@@ -39,6 +55,8 @@ def check(
         assert_within_tolerance(found, wanted)
     if learned:
         x, weight = inputs64[:2]
-        size_of_terms = x.square().mean().sqrt() * weight.norm() * grad64.norm() / math.sqrt(outputs)
+        size_of_terms = (
+            x.square().mean().sqrt() * weight.norm() * grad64.norm() / math.sqrt(outputs)
+        )
         assert_within_tolerance(actual[4], expected[4], dtype, size_of_terms.item())
     assert all(map(torch.equal, in_float64([*inputs, grad]), [*inputs64, grad64]))

@@ -23,7 +23,9 @@ def fused_calls(device, backend_name, monkeypatch):
     calls, op = [], conv_cuda._fused_conv
     monkeypatch.setattr(conv_cuda, "_hopper_multiprocessors", lambda device: 132)
     monkeypatch.setattr(conv_plan, "fused_kernel_wins", lambda *arguments: True)
-    monkeypatch.setattr(conv_cuda, "_fused_conv", lambda *arguments: calls.append(1) or op(*arguments))
+    monkeypatch.setattr(
+        conv_cuda, "_fused_conv", lambda *arguments: calls.append(1) or op(*arguments)
+    )
     return calls
 
 
@@ -31,7 +33,9 @@ def fused_calls(device, backend_name, monkeypatch):
 def tf32(monkeypatch):
     # TF32 has the significand of float16.
     monkeypatch.setitem(support.TOLERANCE, torch.float32, support.TOLERANCE[torch.float16])
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=True):
+    with torch.backends.cudnn.flags(
+        enabled=torch.backends.cudnn.enabled, deterministic=True, allow_tf32=True
+    ):
         yield
 
 
@@ -57,7 +61,9 @@ def test_each_dtype_layout_and_tile_width(device, fused_calls, tf32, dtype, layo
     ],
 )
 def test_odd_maps_and_far_taps(device, fused_calls, shape, outputs, field, learned):
-    check(device, shape, outputs, field, dtype=torch.float16, learned=learned, layout=DENSE[learned])
+    check(
+        device, shape, outputs, field, dtype=torch.float16, learned=learned, layout=DENSE[learned]
+    )
     assert fused_calls
 
 
@@ -73,8 +79,16 @@ def test_nan_reaches_neither_other_images_nor_the_far_end_of_a_row(device, fused
     x[1, :, :, 0] = math.nan
     expected = torch.zeros(3, 8, 6, 12, dtype=torch.bool)
     expected[1, :, :, [0, 2, 3]] = True
-    assert torch.equal(frac_conv2d(x.to(device), weight.to(device), field=(2.5, 5.5)).isnan().cpu(), expected)
-    assert frac_conv2d(x[:1].to(device), weight.to(device), field=torch.tensor([1e9, math.inf], device=device)).isnan().all()
+    assert torch.equal(
+        frac_conv2d(x.to(device), weight.to(device), field=(2.5, 5.5)).isnan().cpu(), expected
+    )
+    assert (
+        frac_conv2d(
+            x[:1].to(device), weight.to(device), field=torch.tensor([1e9, math.inf], device=device)
+        )
+        .isnan()
+        .all()
+    )
     assert len(fused_calls) == 2
 
 

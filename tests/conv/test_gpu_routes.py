@@ -13,8 +13,13 @@ from tests.support import DENSE
 
 def force(monkeypatch, sampled):
     def forced(input_shape, weight_shape, field, stride, groups):
-        choices = [list(conv_plan._choices(weight_shape[2 + axis], field and field[axis], stride[axis])) for axis in (0, 1)]
-        return conv_plan.Plan(*(options[-1 if flag else 0] for options, flag in zip(choices, sampled, strict=True)))
+        choices = [
+            list(conv_plan._choices(weight_shape[2 + axis], field and field[axis], stride[axis]))
+            for axis in (0, 1)
+        ]
+        return conv_plan.Plan(
+            *(options[-1 if flag else 0] for options, flag in zip(choices, sampled, strict=True))
+        )
 
     monkeypatch.setattr(conv_cuda, "plan_for", forced)
 
@@ -22,12 +27,20 @@ def force(monkeypatch, sampled):
 @pytest.mark.backends("emulated", "cuda")
 @pytest.mark.parametrize("sampled", list(itertools.product([False, True], repeat=2)), ids=str)
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("column_bytes", [2**29, 30_000, 6_000, 1], ids=["whole", "images", "bands", "rows"])
+@pytest.mark.parametrize(
+    "column_bytes", [2**29, 30_000, 6_000, 1], ids=["whole", "images", "bands", "rows"]
+)
 @pytest.mark.parametrize(
     ("field", "taps", "stride", "groups"),
-    [((2.6, 6.4), (3, 3), (1, 1), 1), ((5.0, 4.5), (3, 4), (2, 2), 2), ((6.3, 3.0), (2, 3), (3, 1), 1)],
+    [
+        ((2.6, 6.4), (3, 3), (1, 1), 1),
+        ((5.0, 4.5), (3, 4), (2, 2), 2),
+        ((6.3, 3.0), (2, 3), (3, 1), 1),
+    ],
 )
-def test_every_route_in_chunks_of_every_kind(device, monkeypatch, sampled, layout, column_bytes, field, taps, stride, groups):
+def test_every_route_in_chunks_of_every_kind(
+    device, monkeypatch, sampled, layout, column_bytes, field, taps, stride, groups
+):
     force(monkeypatch, sampled)
     monkeypatch.setattr(conv_plan, "MAX_COLUMN_BYTES", column_bytes)
     check(device, (3, 8, 11, 9), 12, field, taps=taps, stride=stride, groups=groups, layout=layout)
@@ -43,7 +56,13 @@ def test_a_learned_field_in_bands(device, monkeypatch, dtype, channels):
 
 @pytest.mark.parametrize(
     ("field", "radii"),
-    [((2.6, 2.4), (1, 1)), ((3.0, 9.0), (KEPT, KEPT)), ((2.375, 10.75), (1, SAMPLED)), ((1e9, 1e9), (SAMPLED, SAMPLED)), (None, (SAMPLED, SAMPLED))],
+    [
+        ((2.6, 2.4), (1, 1)),
+        ((3.0, 9.0), (KEPT, KEPT)),
+        ((2.375, 10.75), (1, SAMPLED)),
+        ((1e9, 1e9), (SAMPLED, SAMPLED)),
+        (None, (SAMPLED, SAMPLED)),
+    ],
 )
 def test_narrow_axes_fold_and_wide_ones_are_sampled(field, radii):
     plan = plan_for((32, 128, 80, 80), (128, 128, 3, 3), field, (1, 1), 1)

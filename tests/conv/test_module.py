@@ -44,7 +44,11 @@ def test_from_conv_copies_and_leaves_the_rest_alone():
     layer = FracConv2d.from_conv(conv, field=(2.5, 4), learn_field=True)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert layer.weight.data_ptr() != conv.weight.data_ptr()
-    assert (layer.training, layer.weight.requires_grad, layer.field.tolist()) == (False, False, [2.5, 4])
+    assert (layer.training, layer.weight.requires_grad, layer.field.tolist()) == (
+        False,
+        False,
+        [2.5, 4],
+    )
 
 
 class Standardised(nn.Conv2d):
@@ -57,7 +61,10 @@ class Standardised(nn.Conv2d):
     [
         (nn.Conv2d(2, 2, 3), r"centred.*\(1.0, 1.0\), got \(0, 0\)"),
         (nn.Conv2d(2, 2, 4, padding="same"), "centred"),
-        (nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), "zeros, got padding_mode 'reflect'"),
+        (
+            nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
+            "zeros, got padding_mode 'reflect'",
+        ),
         (Standardised(2, 2, 3, padding=1), "Standardised has its own forward"),
         (nn.ConvTranspose2d(2, 2, 3), "got ConvTranspose2d"),
     ],
@@ -68,7 +75,10 @@ def test_from_conv_says_why_it_refuses(conv, reason):
 
 
 @pytest.mark.parametrize("learn_field", [False, True])
-@pytest.mark.parametrize(("taps", "field", "size"), [(3, (2.375, 10.75), (3, 11)), ((1, 4), (9, 4), (1, 5)), (3, 1, (1, 1))])
+@pytest.mark.parametrize(
+    ("taps", "field", "size"),
+    [(3, (2.375, 10.75), (3, 11)), ((1, 4), (9, 4), (1, 5)), (3, 1, (1, 1))],
+)
 def test_to_conv_keeps_the_function(device, taps, field, size, learn_field):
     layer = FracConv2d(4, 6, taps, 2, field=field, groups=2, learn_field=learn_field, device=device)
     x = torch.randn(2, 4, 9, 14, device=device)
@@ -98,7 +108,10 @@ def test_at_or_below_one_only_gradients_that_raise_the_field_pass(device, start)
     # The second tap moves right at half the field's rate, up a ramp of slope 2.
     x = torch.tensor([[[0.0, 2.0]]], device=device)
     for sign, expected in [(-1, -1), (1, 0)]:
-        assert torch.autograd.grad(sign * layer(x)[0, 0, 0], layer.field)[0].tolist() == [0, expected]
+        assert torch.autograd.grad(sign * layer(x)[0, 0, 0], layer.field)[0].tolist() == [
+            0,
+            expected,
+        ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -9,14 +9,25 @@ from torchvision.ops import deform_conv2d
 
 from fracconv import frac_conv2d
 from tests.conv.cases import check
-from tests.support import DENSE, DTYPES, LAYOUTS, assert_within_tolerance, in_float64, laid_out, value_and_gradients
+from tests.support import (
+    DENSE,
+    DTYPES,
+    LAYOUTS,
+    assert_within_tolerance,
+    in_float64,
+    laid_out,
+    value_and_gradients,
+)
 
 
 def through_deform_conv2d(x, weight, bias, *, field, stride, groups):
     """With constant offsets. Just past the field, so that on a pixel it is the growing side."""
     field = torch.as_tensor(field, dtype=torch.float64) + 1e-13
     taps = weight.shape[2:]
-    shifts = [(torch.arange(k).double() - (k - 1) / 2) * (side - 1) / max(k - 1, 1) - torch.arange(k) for k, side in zip(taps, field, strict=True)]
+    shifts = [
+        (torch.arange(k).double() - (k - 1) / 2) * (side - 1) / max(k - 1, 1) - torch.arange(k)
+        for k, side in zip(taps, field, strict=True)
+    ]
     size = [math.ceil(side / step) for side, step in zip(x.shape[2:], stride, strict=True)]
     offsets = torch.cartesian_prod(*shifts).view(1, -1, 1, 1).expand(len(x), -1, *size)
     return deform_conv2d(F.pad(x, (0, taps[1] - 1, 0, taps[0] - 1)), offsets, weight, bias, stride)
@@ -31,14 +42,26 @@ def test_the_papers_example_worked_by_hand(device):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])
-@pytest.mark.parametrize(("taps", "dilation", "stride"), [(1, 1, 1), (3, 1, 1), (3, 1, 2), (3, 2, 1), (5, 3, 2), (2, 2, 1)])
+@pytest.mark.parametrize(
+    ("taps", "dilation", "stride"),
+    [(1, 1, 1), (3, 1, 1), (3, 1, 2), (3, 2, 1), (5, 3, 2), (2, 2, 1)],
+)
 def test_integer_fields_are_dilated_convolutions(device, taps, dilation, stride, groups):
     span = dilation * (taps - 1)
 
     def conv2d(x, weight, bias, **_):
         return F.conv2d(x, weight, bias, stride, span // 2, dilation, groups)
 
-    check(device, (2, 8, 9, 11), 8, span + 1, taps=(taps, taps), stride=(stride, stride), groups=groups, oracle=conv2d)
+    check(
+        device,
+        (2, 8, 9, 11),
+        8,
+        span + 1,
+        taps=(taps, taps),
+        stride=(stride, stride),
+        groups=groups,
+        oracle=conv2d,
+    )
 
 
 @pytest.mark.parametrize("learned", [False, True], ids=["fixed", "learned"])
@@ -56,11 +79,25 @@ def test_integer_fields_are_dilated_convolutions(device, taps, dilation, stride,
     ],
 )
 def test_values_and_gradients_match_deform_conv2d(device, field, taps, stride, groups, learned):
-    check(device, (2, 8, 9, 11), 8, field, taps=taps, stride=stride, groups=groups, learned=learned, oracle=through_deform_conv2d)
+    check(
+        device,
+        (2, 8, 9, 11),
+        8,
+        field,
+        taps=taps,
+        stride=stride,
+        groups=groups,
+        learned=learned,
+        oracle=through_deform_conv2d,
+    )
 
 
 WIDTHS = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65])
-FIELDS = st.one_of(st.sampled_from([1.0, 2.0, 3.0, 5.0, 7.0, 40.5]), st.integers(10, 30).map(lambda n: n / 10), st.integers(30, 140).map(lambda n: n / 10))
+FIELDS = st.one_of(
+    st.sampled_from([1.0, 2.0, 3.0, 5.0, 7.0, 40.5]),
+    st.integers(10, 30).map(lambda n: n / 10),
+    st.integers(30, 140).map(lambda n: n / 10),
+)
 TAPS = st.sampled_from([3, 3, 3, 1, 2, 4, 5, 7])
 STRIDES = st.sampled_from([1, 1, 1, 2, 3])
 
@@ -81,12 +118,24 @@ STRIDES = st.sampled_from([1, 1, 1, 2, 3])
     learned=st.booleans(),
     seed=st.integers(0, 999),
 )
-def test_any_shape_layout_and_dtype(device, batch, channels, size, field, taps, stride, dtype, layouts, learned, seed):
+def test_any_shape_layout_and_dtype(
+    device, batch, channels, size, field, taps, stride, dtype, layouts, learned, seed
+):
     torch.manual_seed(seed)
     groups, inputs, outputs = channels
     check(
-        device, (batch, groups * inputs, *size), groups * outputs, field, taps=taps, stride=stride, groups=groups,
-        dtype=dtype, layout=layouts[0], grad_layout=layouts[1], weight_layout=layouts[2], learned=learned,
+        device,
+        (batch, groups * inputs, *size),
+        groups * outputs,
+        field,
+        taps=taps,
+        stride=stride,
+        groups=groups,
+        dtype=dtype,
+        layout=layouts[0],
+        grad_layout=layouts[1],
+        weight_layout=layouts[2],
+        learned=learned,
     )
 
 
@@ -95,7 +144,16 @@ def test_any_shape_layout_and_dtype(device, batch, channels, size, field, taps, 
 @pytest.mark.parametrize(("channels", "groups"), [(16, 1), (16, 2), (16, 16), (5, 1), (5, 5)])
 @pytest.mark.parametrize("learned", [False, True], ids=["fixed", "learned"])
 def test_each_dtype_with_and_without_whole_vectors(device, dtype, channels, groups, learned):
-    check(device, (2, channels, 7, 9), channels, (2.4, 6.7), groups=groups, dtype=dtype, learned=learned, layout="contiguous")
+    check(
+        device,
+        (2, channels, 7, 9),
+        channels,
+        (2.4, 6.7),
+        groups=groups,
+        dtype=dtype,
+        learned=learned,
+        layout="contiguous",
+    )
 
 
 @pytest.mark.parametrize("layout", DENSE)
@@ -133,7 +191,10 @@ def test_positions_keep_their_fraction_on_a_wide_map(device):
 @pytest.mark.parametrize("as_tensor", [False, True])
 @pytest.mark.parametrize("side", [1e9, 1e38])
 def test_the_outer_taps_of_a_huge_field_read_zeros(device, groups, as_tensor, side):
-    x, weight = torch.randn(2, 4, 5, 6, device=device), torch.randn(4, 4 // groups, 3, 3, device=device)
+    x, weight = (
+        torch.randn(2, 4, 5, 6, device=device),
+        torch.randn(4, 4 // groups, 3, 3, device=device),
+    )
     field = torch.tensor([side, side], device=device) if as_tensor else side
     centre = F.conv2d(*in_float64([x, weight[:, :, 1:2, 1:2]]), groups=groups)
     assert_within_tolerance(frac_conv2d(x, weight, field=field, groups=groups), centre)
@@ -142,9 +203,16 @@ def test_the_outer_taps_of_a_huge_field_read_zeros(device, groups, as_tensor, si
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_non_finite_field_gives_nan(device, groups, value):
-    x, weight = torch.randn(1, 4, 5, 6, device=device), torch.randn(4, 4 // groups, 3, 2, device=device)
+    x, weight = (
+        torch.randn(1, 4, 5, 6, device=device),
+        torch.randn(4, 4 // groups, 3, 2, device=device),
+    )
     for field in ([value, 1e6], [2.5, value]):
-        assert frac_conv2d(x, weight, field=torch.tensor(field, device=device), groups=groups).isnan().all()
+        assert (
+            frac_conv2d(x, weight, field=torch.tensor(field, device=device), groups=groups)
+            .isnan()
+            .all()
+        )
 
 
 def test_one_tap_ignores_its_field(device):
@@ -155,13 +223,22 @@ def test_one_tap_ignores_its_field(device):
 
 @pytest.mark.parametrize("groups", [1, 4])
 def test_an_empty_batch(device, groups):
-    inputs = [torch.ones(shape, device=device) for shape in [(0, 4, 5, 6), (4, 4 // groups, 3, 3), (4,), (2,)]]
+    inputs = [
+        torch.ones(shape, device=device)
+        for shape in [(0, 4, 5, 6), (4, 4 // groups, 3, 3), (4,), (2,)]
+    ]
     output, *grads = value_and_gradients(
-        lambda x, weight, bias, field: frac_conv2d(x, weight, bias, field=field + 2, stride=2, groups=groups),
-        inputs, torch.ones(0, 4, 3, 3, device=device),
+        lambda x, weight, bias, field: frac_conv2d(
+            x, weight, bias, field=field + 2, stride=2, groups=groups
+        ),
+        inputs,
+        torch.ones(0, 4, 3, 3, device=device),
     )
     assert output.shape == (0, 4, 3, 3)
-    assert all(torch.equal(grad, torch.zeros_like(input)) for grad, input in zip(grads, inputs, strict=True))
+    assert all(
+        torch.equal(grad, torch.zeros_like(input))
+        for grad, input in zip(grads, inputs, strict=True)
+    )
 
 
 def test_a_stride_past_the_map(device):
@@ -181,6 +258,11 @@ def test_the_output_keeps_the_layout(device, layout, outputs, groups, field):
 
 def test_a_strided_bias_and_field(device):
     x, weight = torch.randn(1, 4, 5, 6, device=device), torch.randn(4, 1, 3, 3, device=device)
-    bias, field = torch.randn(8, device=device)[1::2], torch.tensor([2.5, 0, 4.5], device=device)[::2]
-    expected = through_deform_conv2d(*in_float64([x, weight, bias]), field=(2.5, 4.5), stride=(1, 1), groups=4)
+    bias, field = (
+        torch.randn(8, device=device)[1::2],
+        torch.tensor([2.5, 0, 4.5], device=device)[::2],
+    )
+    expected = through_deform_conv2d(
+        *in_float64([x, weight, bias]), field=(2.5, 4.5), stride=(1, 1), groups=4
+    )
     assert_within_tolerance(frac_conv2d(x, weight, bias, field=field, groups=4), expected)

@@ -15,7 +15,7 @@ inline std::vector<void (*)(Library&)>& registrations() {
 
 }  // namespace emulator
 
-#define FRACCONV_REGISTER(library)                                                       \
-  static void register_kernels(emulator::Library&);                                      \
+#define FRACCONV_REGISTER(library)                                                        \
+  static void register_kernels(emulator::Library&);                                       \
   static const auto collected = emulator::registrations().emplace_back(register_kernels); \
   static void register_kernels(emulator::Library& library)

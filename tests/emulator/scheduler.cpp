@@ -68,7 +68,9 @@ void thread_main() {
 
 bool refuse(const char* message) { return error = message, false; }
 
-int64_t in_order(int64_t index, int64_t count) { return device.reversed ? count - 1 - index : index; }
+int64_t in_order(int64_t index, int64_t count) {
+  return device.reversed ? count - 1 - index : index;
+}
 
 bool all_wait_alike(const Thread* first, int count) {
   return std::all_of(first, first + count, [&](const Thread& thread) {
@@ -88,7 +90,8 @@ bool run_warp(Thread* lanes, int count) {
     const auto shuffles = [](const Thread& lane) { return lane.state == State::at_shuffle; };
     if (std::none_of(lanes, lanes + count, shuffles)) return true;
     if (count < kWarp || !all_wait_alike(lanes, count)) return refuse("some lanes skip a shuffle");
-    for (int lane = 0; lane < kWarp; ++lane) lanes[lane].received = lanes[lane ^ lanes[lane].distance].given;
+    for (int lane = 0; lane < kWarp; ++lane)
+      lanes[lane].received = lanes[lane ^ lanes[lane].distance].given;
   }
 }
 
@@ -110,10 +113,14 @@ bool run_block(int count) {
 
 bool is_launchable(const cudaLaunchConfig_t& config, void* kernel) {
   const dim3 grid = config.gridDim, block = config.blockDim;
-  if (grid.x < 1 || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535) return refuse("too many or too few blocks");
-  if (block.x < 1 || uint64_t{block.x} * block.y * block.z > kMaxThreads) return refuse("too many or too few threads");
-  if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1) return refuse("the emulator has one axis");
-  if (config.dynamicSmemBytes > size_t(std::clamp(allowed_shared_bytes[kernel], 48 * 1024, device.shared_bytes))) {
+  if (grid.x < 1 || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
+    return refuse("too many or too few blocks");
+  if (block.x < 1 || uint64_t{block.x} * block.y * block.z > kMaxThreads)
+    return refuse("too many or too few threads");
+  if (grid.y != 1 || grid.z != 1 || block.y != 1 || block.z != 1)
+    return refuse("the emulator has one axis");
+  if (config.dynamicSmemBytes >
+      size_t(std::clamp(allowed_shared_bytes[kernel], 48 * 1024, device.shared_bytes))) {
     return refuse("too much shared memory");
   }
   return config.stream == current_stream || refuse("not the current stream");
@@ -121,7 +128,8 @@ bool is_launchable(const cudaLaunchConfig_t& config, void* kernel) {
 
 }  // namespace
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel, const std::function<void()>& thread) {
+cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
+                     const std::function<void()>& thread) {
   const std::lock_guard lock(one_grid_at_a_time);
   error.clear();
   if (!is_launchable(config, kernel)) return cudaErrorLaunchFailure;
@@ -159,7 +167,8 @@ void fault(const char* message) {
 int barrier(bool vote, int line) { return int(wait_at(State::at_barrier, line, vote)); }
 
 uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance, int line) {
-  if (mask != 0xffffffffu || distance < 0 || distance >= kWarp) fault("a shuffle must stay within a whole warp");
+  if (mask != 0xffffffffu || distance < 0 || distance >= kWarp)
+    fault("a shuffle must stay within a whole warp");
   self().distance = distance;
   return wait_at(State::at_shuffle, line, bits);
 }
@@ -179,7 +188,8 @@ void commit_copies() { self().committed = self().copies.size(); }
 void finish_copies() {
   Thread& thread = self();
   const auto end = thread.copies.begin() + thread.committed;
-  for (auto copy = thread.copies.begin(); copy != end; ++copy) memcpy(copy->target, copy->source, copy->bytes);
+  for (auto copy = thread.copies.begin(); copy != end; ++copy)
+    memcpy(copy->target, copy->source, copy->bytes);
   thread.copies.erase(thread.copies.begin(), end);
   thread.committed = 0;
 }
@@ -190,4 +200,6 @@ void* dynamic_shared_memory() { return emulator::shared; }
 const char* cudaGetErrorString(cudaError_t) { return emulator::error.c_str(); }
 
 // The kernels are always compiled with -fsanitize=alignment, whose checks call this.
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { emulator::fault("misaligned address"); }
+extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
+  emulator::fault("misaligned address");
+}

@@ -6,7 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fracconv import SimAM, reference, simam
-from tests.support import DENSE, DTYPES, LAYOUTS, assert_within_tolerance, in_float64, laid_out, value_and_gradients
+from tests.support import (
+    DENSE,
+    DTYPES,
+    LAYOUTS,
+    assert_within_tolerance,
+    in_float64,
+    laid_out,
+    value_and_gradients,
+)
 
 
 def formula(x, e_lambda=1e-4):
@@ -122,7 +130,9 @@ def test_an_expanded_gradient(device):
 
 @pytest.mark.parametrize("layout", DENSE)
 def test_gradcheck_and_gradgradcheck(device, layout):
-    x = laid_out(torch.randn(2, 2, 2, 3, dtype=torch.float64, device=device), layout).requires_grad_()
+    x = laid_out(
+        torch.randn(2, 2, 2, 3, dtype=torch.float64, device=device), layout
+    ).requires_grad_()
     assert torch.autograd.gradcheck(simam, [x], check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(simam, [x])
 

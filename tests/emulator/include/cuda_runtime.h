@@ -42,7 +42,8 @@ extern int64_t launches, largest_grid;
 // What the bindings hand out as the current stream. A launch on any other is refused.
 extern const cudaStream_t current_stream;
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel, const std::function<void()>& thread);
+cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
+                     const std::function<void()>& thread);
 cudaError_t allow_shared_bytes(void* kernel, int bytes);
 
 // These are for device code.
@@ -77,12 +78,17 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters take at most 4 KB");
   const std::tuple<Parameters...> copies(arguments...);
-  return emulator::run_grid(*config, reinterpret_cast<void*>(kernel), [&] { std::apply(kernel, copies); });
+  return emulator::run_grid(*config, reinterpret_cast<void*>(kernel),
+                            [&] { std::apply(kernel, copies); });
 }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(false, line); }
-inline int __syncthreads_count(int vote, int line = __builtin_LINE()) { return emulator::barrier(vote, line); }
-inline int __syncthreads_or(int vote, int line = __builtin_LINE()) { return emulator::barrier(vote, line) > 0; }
+inline int __syncthreads_count(int vote, int line = __builtin_LINE()) {
+  return emulator::barrier(vote, line);
+}
+inline int __syncthreads_or(int vote, int line = __builtin_LINE()) {
+  return emulator::barrier(vote, line) > 0;
+}
 
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {

@@ -33,7 +33,8 @@ inline Words shared_row(uint32_t address) {
 inline void load_matrices(uint32_t (&words)[4], uint32_t address) {
   const auto addresses = from_every_lane({address});
   const int lane = threadIdx.x % 32;
-  for (int matrix = 0; matrix < 4; ++matrix) words[matrix] = shared_row(addresses[8 * matrix + lane / 4][0])[lane % 4];
+  for (int matrix = 0; matrix < 4; ++matrix)
+    words[matrix] = shared_row(addresses[8 * matrix + lane / 4][0])[lane % 4];
 }
 
 template <typename T>
@@ -73,21 +74,24 @@ inline void await_products() {
 }
 
 template <typename T, int kCount>
-void multiply(float (&sums)[kCount], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint64_t b) {
+void multiply(float (&sums)[kCount], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3,
+              uint64_t b) {
   constexpr int kRun = 16 / sizeof(T);
   const auto lanes = from_every_lane({a0, a1, a2, a3});
   const int lane = threadIdx.x % 32;
   std::array<std::array<float, kRun>, 4> a;  // Indexed as a0 to a3 are: (run, row).
   for (int part = 0; part < 4; ++part) {
     for (int k = 0; k < kRun; ++k) {
-      a[part][k] = widen(bit_cast<Elements<T>>(lanes[lane / 4 * 4 + k * 4 / kRun][part])[k % (kRun / 4)]);
+      a[part][k] =
+          widen(bit_cast<Elements<T>>(lanes[lane / 4 * 4 + k * 4 / kRun][part])[k % (kRun / 4)]);
     }
   }
   products().started.push_back([=, &sums] {
     const auto field = [&](int shift) { return uint32_t(b >> shift & 0x3fff) << 4; };
     for (int i = 0; i < kCount; ++i) {
       for (int run = 0; run < 2; ++run) {
-        const uint32_t address = field(0) + run * field(16) + i / 4 * field(32) + (lane % 4 * 2 + i % 2) * 16;
+        const uint32_t address =
+            field(0) + run * field(16) + i / 4 * field(32) + (lane % 4 * 2 + i % 2) * 16;
         const auto column = bit_cast<std::array<T, kRun>>(shared_row(address));
         for (int k = 0; k < kRun; ++k) sums[i] += a[2 * run + i / 2 % 2][k] * widen(column[k]);
       }

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# Idle threads must sleep, or parallel test processes spin against each other.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
+
+.PHONY: demo test build lint format sanitize coverage mutations gpu-check clean
+
+demo: .venv/installed
+	$(BIN)/python -m tools.native
+	$(BIN)/python -m fracconv
+	$(BIN)/python -m benchmarks --quick
+
+test: lint build
+	$(BIN)/python -m tests.emulator.build
+	$(PYTEST) -n auto --maxprocesses 8 --dist loadgroup
+
+# Warnings and register spills are errors here, but never in a user's install.
+build: .venv/installed
+	$(BIN)/python -m tools.native --strict
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/installed
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+sanitize coverage mutations: .venv/installed
+	$(BIN)/python -m tools.native
+	$(BIN)/python -m tools.$@
+
+# Uses the machine's own torch: no network and no .venv.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+# The package is used from the checkout, so the environment only needs a pointer to it.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --group dev
+	$(BIN)/python -c "import os, pathlib, site; pathlib.Path(site.getsitepackages()[0], 'fracconv.pth').write_text(os.getcwd())"
+	touch $@
+
+clean:
+	rm -rf build dist fracconv/*.so
