@@ -133,6 +133,7 @@ def main() -> None:
             "-m",
             "small",
         ]
+    # Some of cuDNN's own kernels crash under racecheck, with or without this library.
     untimed["racecheck"].append("--no-cudnn")
     # This fills torch.compile's cache while nothing is being timed.
     for dtype in ("float32", "bfloat16"):

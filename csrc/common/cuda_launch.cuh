@@ -36,6 +36,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   int64_t shared_bytes = 0;
+  int cluster = 1;  // Consecutive blocks that run together and can write to each other.
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -53,7 +54,18 @@ void launch(void (*kernel)(Parameters...), Grid grid, Context& context,
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  config.attrs = &cluster, config.numAttrs = grid.cluster > 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// Asks the kernel, not the GPU: a new GPU may be running code that was built for an older one.
+template <typename Kernel>
+int largest_cluster(Kernel* kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90 ? 8 : 1;
 }
 
 // All shared memory is dynamic, so that the emulator knows its size and can poison it.
@@ -61,6 +73,21 @@ void launch(void (*kernel)(Parameters...), Grid grid, Context& context,
 __device__ __forceinline__ void* dynamic_shared_memory() {
   extern __shared__ __align__(16) unsigned char bytes[];
   return bytes;
+}
+
+__device__ __forceinline__ void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <typename T>
+__device__ __forceinline__ T* in_block(T* address, int rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
+#endif
+  return address;
 }
 #endif
 

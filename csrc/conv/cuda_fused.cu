@@ -34,8 +34,7 @@ struct Tiling {
   int window_bytes;
   int pixels;
   int step_pixels, step_strips;  // A tile further on, unless that crosses the end of one more row.
-  int late;
-};
+  };
 
 // Which output channel a column of the product is. Each thread ends up with 16 bytes of neighbours.
 template <typename T>
@@ -206,9 +205,8 @@ class FusedBlock {
     publish_operands();
     __syncthreads();
     buffer_ ^= 1;
-    if (has_next && !tiling_.late) fetch<(kRow + 1) % 3>();
     tap<kRow, 1>(sums, y, x);
-    if (has_next && tiling_.late) fetch<(kRow + 1) % 3>();
+    if (has_next) fetch<(kRow + 1) % 3>();
     tap<kRow, 0>(sums, y, x);
     tap<kRow, 2>(sums, y, x);
   }
@@ -341,7 +339,6 @@ template <typename T, int kColumns>
 void run(const FusedParams& params, Context& context) {
   const Map& input = params.input;
   Tiling tiling;
-  tiling.late = TUNE("LATE", 0);
   tiling.row_strips = int(ceil_div(input.width, kStrip));
   tiling.strips = int(input.batch * input.height * tiling.row_strips);
   tiling.chunks = int(input.channels * sizeof(T) / kDepthBytes);

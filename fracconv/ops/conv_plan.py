@@ -15,11 +15,14 @@ SAMPLED, KEPT = -1, -2
 # The most that one chunk's columns may take, unless a single row of them is larger.
 MAX_COLUMN_BYTES = 512 * 2**20
 
+# Measured on Hopper.
 # In multiply-adds on tensor cores: moving one element to or from memory, and one more launch.
-_ELEMENT_COST = 220
+_ELEMENT_COST = 270
 _LAUNCH_COST = 1.5e9
 # A multiply-add in the fused kernel, against one in cuDNN.
-_FUSED_COST = 1.2
+_FUSED_COST = 1.65
+# The same for cuDNN's kernels of more than 32 taps, which take a slower route.
+_LARGE_KERNEL_COST = 1.45
 
 Shape = tuple[int, ...]
 Field = tuple[float, float] | None  # None is a field that only the device knows.
@@ -62,7 +65,8 @@ def _choices(taps: int, field: float | None, stride: int) -> Iterator[Axis]:
 def _cost(plan: Plan, input_shape: Shape, outputs_per_group: int, stride: tuple[int, int]) -> float:
     """In multiply-adds on tensor cores."""
     area = stride[0] * stride[1]
-    each = max(outputs_per_group, 32) * plan.taps * plan.y.width * plan.x.width
+    each: float = max(outputs_per_group, 32) * plan.taps * plan.y.width * plan.x.width
+    each *= _LARGE_KERNEL_COST if plan.y.width * plan.x.width > 32 else 1
     if not plan.samples:
         return each * math.prod(input_shape) / area
     # Columns are written, then read while the products run, which hides half of that.

@@ -35,7 +35,8 @@ def frac_conv2d(
     sides: Sequence[float | Tensor]
     sides = _tensor_sides(field, kernel_size) if isinstance(field, Tensor) else field
     x, steps, padding, dilation = input, [min(step, MAX_SIDE) for step in stride], [0, 0], [1, 1]
-    for axis, (taps, side) in enumerate(zip(kernel_size, sides, strict=True)):
+    for axis in (0, 1):
+        taps, side = kernel_size[axis], sides[axis]
         if isinstance(side, Tensor) or _is_worth_sampling(taps, side, weight.shape[0] // groups):
             x, steps[axis] = _sample(x, 2 + axis, taps, side, steps[axis]), taps
             continue

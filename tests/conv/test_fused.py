@@ -70,7 +70,7 @@ def test_odd_maps_and_far_taps(device, fused_calls, shape, outputs, field, learn
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_blocks_that_take_several_tiles(device, fused_calls, tf32, dtype):
-    check(device, (16, 96, 40, 40), 256, (6.3, 12.4), dtype=dtype)
+    check(device, (12, 32, 40, 40), 256, (6.3, 12.4), dtype=dtype)
     assert len(fused_calls) == 2
 
 

@@ -7,9 +7,9 @@ import warnings
 
 from tools.native import ROOT
 
-# name: (reversed order, shared bytes a block, multiprocessors). The second is small, so that small
-# tensors reach the routes that large ones take on the first, which is sized like an H100.
-DEVICES = {"emulated": (False, 227 * 1024, 132), "emulated-reversed": (True, 64 * 1024, 1)}
+# name: (reversed order, shared bytes a block, multiprocessors, clusters). The first is like an H100.
+# The second is small and old, so that small tensors reach the routes that large ones take there.
+DEVICES = {"emulated": (False, 227 * 1024, 132, True), "emulated-reversed": (True, 64 * 1024, 1, False)}
 
 
 @functools.cache

@@ -26,6 +26,7 @@ class Fiber {
       __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
       return;
     }
+    if (!stack_) stack_.reset(new char[kStackBytes]);
     __sanitizer_start_switch_fiber(nullptr, stack_.get(), kStackBytes);
     if (started_) _longjmp(paused_, 1);
     start(entry);
@@ -63,7 +64,7 @@ class Fiber {
   static inline size_t caller_stack_bytes_;
   jmp_buf paused_;
   bool started_ = false;
-  std::unique_ptr<char[]> stack_{new char[kStackBytes]};
+  std::unique_ptr<char[]> stack_;
 };
 
 }  // namespace emulator

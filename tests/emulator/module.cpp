@@ -11,8 +11,8 @@ void* fracconv::current_stream(const Tensor&) { return emulator::current_stream;
 PYBIND11_MODULE(_emulator, module) {
   using namespace emulator;
   static std::unique_ptr<Library> library;
-  module.def("attach", [](bool reversed, int shared_bytes, int multiprocessors) {
-    device = {reversed, shared_bytes, multiprocessors};
+  module.def("attach", [](bool reversed, int shared_bytes, int multiprocessors, bool clusters) {
+    device = {reversed, shared_bytes, multiprocessors, clusters};
     launches = largest_grid = 0;
     library = std::make_unique<Library>(Library::Kind::IMPL, "fracconv", "CPU", __FILE__, __LINE__);
     for (const auto registration : registrations()) registration(*library);

@@ -1,4 +1,4 @@
-// Runs a grid on the CPU: one block at a time, with a fiber for each thread.
+// Runs a grid on the CPU: one block or cluster at a time, with a fiber for each thread.
 //
 // Each warp runs as far ahead as the barriers let it, and each lane as far as the shuffles do. That
 // is the schedule least kind to a missing barrier, and the tests run it in both directions.
@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,7 @@ const cudaStream_t current_stream = reinterpret_cast<cudaStream_t>(&device);
 
 namespace {
 
-constexpr int kWarp = 32, kMaxThreads = 1024;
+constexpr int kWarp = 32, kMaxThreads = 1024, kMaxCluster = 8;
 
 struct Copy {
   void* target;
@@ -30,7 +31,7 @@ struct Copy {
   size_t bytes;
 };
 
-enum class State { at_barrier, at_shuffle, done };
+enum class State { at_barrier, at_cluster_barrier, at_shuffle, done };
 
 struct Thread {
   Fiber fiber;
@@ -41,9 +42,16 @@ struct Thread {
   size_t committed;
 };
 
-Thread threads[kMaxThreads];
+struct Block {
+  Thread threads[kMaxThreads];
+  char* shared;
+};
+
+Block cluster[kMaxCluster];
+int cluster_size;
+Thread* threads;  // Of the block that is running, as is `shared`.
 const std::function<void()>* thread_body;
-void* shared;
+char* shared;
 size_t shared_bytes;
 std::map<void*, int> allowed_shared_bytes;
 std::string error;
@@ -95,8 +103,8 @@ bool run_warp(Thread* lanes, int count) {
   }
 }
 
+// Until every thread is at a cluster barrier or done.
 bool run_block(int count) {
-  for (int i = 0; i < count; ++i) threads[i].copies.clear(), threads[i].committed = 0;
   const int warps = (count + kWarp - 1) / kWarp;
   while (true) {
     for (int turn = 0; turn < warps; ++turn) {
@@ -104,10 +112,27 @@ bool run_block(int count) {
       if (!run_warp(threads + first, std::min(kWarp, count - first))) return false;
     }
     if (!all_wait_alike(threads, count)) return refuse("some threads skip a barrier");
-    if (threads[0].state == State::done) return true;
+    if (threads[0].state != State::at_barrier) return true;
     uint64_t votes = 0;
     for (int i = 0; i < count; ++i) votes += threads[i].given;
     for (int i = 0; i < count; ++i) threads[i].received = votes;
+  }
+}
+
+bool run_cluster(int64_t first_block, int count) {
+  for (Block& block : std::span(cluster, cluster_size)) {
+    memset(block.shared, 0xff, shared_bytes);  // NaN in every floating-point type.
+    for (Thread& thread : std::span(block.threads, count)) thread.copies.clear(), thread.committed = 0;
+  }
+  while (true) {
+    int done = 0;
+    for (int turn = 0; turn < cluster_size; ++turn) {
+      const int rank = int(in_order(turn, cluster_size));
+      blockIdx.x = unsigned(first_block + rank), threads = cluster[rank].threads, shared = cluster[rank].shared;
+      if (!run_block(count)) return false;
+      done += threads[0].state == State::done;
+    }
+    if (done > 0) return done == cluster_size || refuse("some blocks skip a cluster barrier");
   }
 }
 
@@ -123,6 +148,9 @@ bool is_launchable(const cudaLaunchConfig_t& config, void* kernel) {
       size_t(std::clamp(allowed_shared_bytes[kernel], 48 * 1024, device.shared_bytes))) {
     return refuse("too much shared memory");
   }
+  if (cluster_size > (device.clusters ? kMaxCluster : 1) || grid.x % cluster_size) {
+    return refuse("a cluster of that size cannot run");
+  }
   return config.stream == current_stream || refuse("not the current stream");
 }
 
@@ -132,23 +160,26 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
                      const std::function<void()>& thread) {
   const std::lock_guard lock(one_grid_at_a_time);
   error.clear();
+  cluster_size = config.numAttrs ? config.attrs->val.clusterDim.x : 1;
   if (!is_launchable(config, kernel)) return cudaErrorLaunchFailure;
   gridDim = config.gridDim, blockDim = config.blockDim, thread_body = &thread;
-  const int64_t blocks = gridDim.x, outer = device.outer_blocks;
-  ++launches, largest_grid = std::max(largest_grid, blocks);
+  const int64_t clusters = gridDim.x / cluster_size, outer = device.outer_blocks;
+  ++launches, largest_grid = std::max<int64_t>(largest_grid, gridDim.x);
 
   // Exactly as large as asked for, so that ASan sees an overrun.
   constexpr std::align_val_t kAlignment{16};
-  shared = operator new(shared_bytes = config.dynamicSmemBytes, kAlignment);
-  for (int64_t turn = 0; turn < blocks && error.empty(); ++turn) {
-    if (outer > 0 && turn == outer) turn = std::max(turn, blocks - outer);
-    blockIdx.x = unsigned(in_order(turn, blocks));
-    memset(shared, 0xff, config.dynamicSmemBytes);  // NaN in every floating-point type.
-    run_block(blockDim.x);
+  shared_bytes = config.dynamicSmemBytes;
+  const std::span blocks(cluster, cluster_size);
+  for (Block& block : blocks) block.shared = static_cast<char*>(operator new(shared_bytes, kAlignment));
+  for (int64_t turn = 0; turn < clusters && error.empty(); ++turn) {
+    if (outer > 0 && turn == outer) turn = std::max(turn, clusters - outer);
+    run_cluster(in_order(turn, clusters) * cluster_size, blockDim.x);
   }
-  operator delete(shared, kAlignment);
+  for (Block& block : blocks) operator delete(block.shared, kAlignment);
   if (error.empty()) return cudaSuccess;
-  for (Thread& abandoned : threads) abandoned.fiber.reset();
+  for (Block& block : blocks) {
+    for (Thread& abandoned : block.threads) abandoned.fiber.reset();
+  }
   return cudaErrorLaunchFailure;
 }
 
@@ -181,6 +212,13 @@ void queue_copy(void* target, const void* source, size_t bytes) {
 void check_shared(uint32_t address, size_t bytes) {
   if (address % 16) fault("misaligned address");
   if (address + bytes > shared_bytes) fault("past the end of shared memory");
+}
+
+void cluster_barrier(int line) { wait_at(State::at_cluster_barrier, line, 0); }
+
+void* in_block(void* address, int rank) {
+  if (rank >= cluster_size) fault("no such block in the cluster");
+  return cluster[rank].shared + (static_cast<char*>(address) - shared);
 }
 
 void commit_copies() { self().committed = self().copies.size(); }

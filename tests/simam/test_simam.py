@@ -74,8 +74,8 @@ def test_any_shape_layout_and_dtype(device, shape, dtype, layout, grad_layout, e
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "shape",
-    [(3, 24, 13, 13), (2, 5, 26, 26), (1, 16, 52, 52), (1, 3, 351, 349)],
-    ids=["shared-block", "one-warp-and-more", "whole-block", "split"],
+    [(3, 24, 13, 13), (2, 5, 26, 26), (1, 16, 52, 52), (1, 2, 251, 249), (1, 2, 1001, 999)],
+    ids=["shared-block", "one-warp-and-more", "whole-block", "cluster", "split"],
 )
 def test_planes_of_every_size_class(device, shape, dtype, layout):
     # The ramp gives the pieces of a split plane different means.
@@ -94,11 +94,12 @@ def test_a_mean_of_1000_costs_no_precision(device, layout, side):
 
 
 @pytest.mark.parametrize("layout", DENSE)
-@pytest.mark.parametrize("side", [13, 300])
-def test_an_outlier_in_the_first_pixel(device, layout, side):
+@pytest.mark.parametrize("side", [13, 180, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_an_outlier_in_the_first_pixel(device, layout, side, dtype):
     x = torch.randn(1, 4, side, side)
     x[:, :, 0, 0] = 300
-    check(x, device, torch.float32, layout)
+    check(x, device, dtype, layout)
 
 
 @pytest.mark.parametrize("layout", DENSE)
@@ -144,6 +145,13 @@ def test_backward_keeps_the_input_and_two_numbers_a_plane(device):
     input, stats = output.grad_fn.saved_tensors
     assert input.data_ptr() == x.data_ptr()
     assert stats.numel() == 2 * 6
+
+
+@pytest.mark.backends("emulated", "cuda")
+@pytest.mark.small
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_wide_slabs_of_channels(device, dtype):
+    check(torch.randn(2, 72, 52, 52) + torch.randn(72, 1, 1), device, dtype, "channels_last")
 
 
 def test_the_reference_is_public():

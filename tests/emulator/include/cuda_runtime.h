@@ -24,10 +24,23 @@ enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaDevAttrMultiP
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct Stream*;
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    dim3 clusterDim;
+  } val;
+};
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 namespace emulator {
@@ -35,6 +48,7 @@ namespace emulator {
 struct Device {
   bool reversed = false;  // Runs blocks, warps and lanes from last to first.
   int shared_bytes = 0, multiprocessors = 0;
+  bool clusters = false;
   int64_t outer_blocks = 0;  // If positive, runs only this many blocks at each end of a grid.
 };
 extern Device device;
@@ -53,6 +67,8 @@ uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance, int line);
 void queue_copy(void* target, const void* source, size_t bytes);
 void commit_copies();
 void finish_copies();
+void cluster_barrier(int line);
+void* in_block(void* address, int rank);
 void check_shared(uint32_t address, size_t bytes);
 
 }  // namespace emulator
@@ -80,6 +96,17 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const std::tuple<Parameters...> copies(arguments...);
   return emulator::run_grid(*config, reinterpret_cast<void*>(kernel),
                             [&] { std::apply(kernel, copies); });
+}
+
+template <typename Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  return attributes->ptxVersion = emulator::device.clusters ? 90 : 75, cudaSuccess;
+}
+
+inline void sync_cluster(int line = __builtin_LINE()) { emulator::cluster_barrier(line); }
+template <typename T>
+T* in_block(T* address, int rank) {
+  return static_cast<T*>(emulator::in_block(address, rank));
 }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(false, line); }
