@@ -13,10 +13,11 @@ def main() -> None:
     cxx = find_cxx() or sys.exit("no C++ compiler found")
     # A copy of the tree, so that the ordinary build stays in place.
     tree = native.ROOT / "build" / "sanitize"
-    for name in ("fracconv", "csrc", "tests", "tools", "benchmarks", "examples"):
+    for name in ("fracconv", "csrc", "tests", "tools", "benchmarks", "examples", "docs"):
         shutil.rmtree(tree / name, ignore_errors=True)
         shutil.copytree(native.ROOT / name, tree / name, ignore=shutil.ignore_patterns("*.so"))
-    shutil.copy2(native.ROOT / "pyproject.toml", tree)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy2(native.ROOT / name, tree)
     native.build_cpu(cxx, tree / "build", tree / "fracconv", ["-O1", "-g1", *native.SANITIZE])
 
     # Python itself is not instrumented, so these must be loaded ahead of it.
