@@ -52,7 +52,8 @@ __device__ __forceinline__ void team_sum(Real (&values)[kCount], Team team, Real
 // Carries team_sum on across the `blocks` of a cluster, where each block is one team. All of them
 // must have passed a sync_cluster(). `slots` holds blocks x columns x kCount, for this call alone.
 template <typename Real, int kCount>
-__device__ __forceinline__ void cluster_sum(Real (&values)[kCount], int columns, int blocks, Real* slots) {
+__device__ __forceinline__ void cluster_sum(Real (&values)[kCount], int columns, int blocks,
+                                            Real* slots) {
   const int column = threadIdx.x & (columns - 1), own = blockIdx.x & (blocks - 1);
   if (int(threadIdx.x) < columns * blocks) {
     Real* target = in_block(slots, threadIdx.x / columns) + own * kCount * columns + column;

@@ -48,5 +48,3 @@ class Context {
 };
 
 }  // namespace fracconv
-#include <cstdlib>
-#define TUNE(name, value) (getenv("T_" name) ? atoi(getenv("T_" name)) : (value))

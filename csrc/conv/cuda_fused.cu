@@ -34,7 +34,7 @@ struct Tiling {
   int window_bytes;
   int pixels;
   int step_pixels, step_strips;  // A tile further on, unless that crosses the end of one more row.
-  };
+};
 
 // Which output channel a column of the product is. Each thread ends up with 16 bytes of neighbours.
 template <typename T>

@@ -107,8 +107,7 @@ struct Items {
         packs(channels / pack_width),
         height(int(map.height)),
         width(int(map.width)),
-        each(next_power_of_two(count / (kThreads * 16 * multiprocessor_count()), 4)) {
-  }
+        each(next_power_of_two(count / (kThreads * 16 * multiprocessor_count()), 4)) {}
 
   int64_t blocks() const { return ceil_div(count, each * kThreads); }
 

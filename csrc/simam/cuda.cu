@@ -101,7 +101,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const int p = i % kPlanes;
-      result[i] = pack[i] * Gate<Real>(deviation_of<T>(pack[i], origin[p], mean[p]), sharpness[p]).value;
+      result[i] =
+          pack[i] * Gate<Real>(deviation_of<T>(pack[i], origin[p], mean[p]), sharpness[p]).value;
     }
     share.store(params.result.as<T>(), step, result);
   }
@@ -208,13 +209,16 @@ void run(const SimamParams& params, Context& context) {
   // Whole 128-byte lines where there are any: memory serves part of a line no faster.
   const int columns = next_power_of_two(packs_per_row, 8), least_rows = kChannelsLast ? 1 : 8;
   // Enough packs a thread to pay for its share of the sums.
-  const int wanted_steps = TUNE("STEPS", kChannelsLast || rows > 256 ? 384 / bytes_per_pack : 6);
+  const int wanted_steps = kChannelsLast || rows > 256 ? 384 / bytes_per_pack : 6;
 
   Tiling tiling{};
   Grid grid{};
   const auto tile = [&](int64_t piece_rows, int cluster) {
-    const int64_t wanted_rows = larger(ceil_div(piece_rows, wanted_steps), smaller<int64_t>(rows / 2, least_rows));
-    const int size = next_power_of_two(cluster > 1 ? larger<int64_t>(wanted_rows, 128 / columns) : wanted_rows, kMaxThreads / columns);
+    const int64_t wanted_rows =
+        larger(ceil_div(piece_rows, wanted_steps), smaller<int64_t>(rows / 2, least_rows));
+    const int size =
+        next_power_of_two(cluster > 1 ? larger<int64_t>(wanted_rows, 128 / columns) : wanted_rows,
+                          kMaxThreads / columns);
     tiling.team = {size * columns, columns};
     tiling.team_bits = std::countr_zero(unsigned(size * columns));
     tiling.column_bits = std::countr_zero(unsigned(columns));
@@ -223,21 +227,25 @@ void run(const SimamParams& params, Context& context) {
     tiling.slabs_per_image = ceil_div(packs_per_row, columns);
     tiling.images = kChannelsLast ? map.batch : planes;
     tiling.pieces = larger<int64_t>(ceil_div(rows, int64_t{size} * tiling.steps), cluster);
-    grid.threads = larger(tiling.team.size, TUNE("BLOCK", 64));
-    grid.blocks = ceil_div(tiling.images * tiling.slabs_per_image * tiling.pieces, grid.threads / tiling.team.size);
+    grid.threads = larger(tiling.team.size, 64);
+    grid.blocks = ceil_div(tiling.images * tiling.slabs_per_image * tiling.pieces,
+                           grid.threads / tiling.team.size);
     constexpr int kPlanes = kChannelsLast ? kWidth : 1;
-    const int64_t sums = tiling.team.exchange_size(grid.threads, kPlanes) + 2 * cluster * columns * kPlanes;
+    const int64_t sums =
+        tiling.team.exchange_size(grid.threads, kPlanes) + 2 * cluster * columns * kPlanes;
     grid.shared_bytes = tiling.steps * bytes_per_pack * grid.threads + sums * int64_t{sizeof(Real)};
   };
 
   // Pieces small enough for two blocks to share a multiprocessor, so that one's loads overlap the
   // other's arithmetic.
   const int64_t bytes = rows * columns * bytes_per_pack, limit = shared_memory_limit();
-  const int64_t wanted_blocks = ceil_div(bytes, limit * TUNE("SHARE", 48) / 100);
-  const int cluster = wanted_blocks > 1 ? next_power_of_two(wanted_blocks, largest_cluster(kernel)) : 1;
+  const int64_t wanted_blocks = ceil_div(bytes, limit * 48 / 100);
+  const int cluster =
+      wanted_blocks > 1 ? next_power_of_two(wanted_blocks, largest_cluster(kernel)) : 1;
   if (bytes <= cluster * limit) {
     tile(ceil_div(rows, cluster), cluster);
-    if (grid.shared_bytes <= limit) return launch(kernel, grid, context, params, tiling, Phase::whole);
+    if (grid.shared_bytes <= limit)
+      return launch(kernel, grid, context, params, tiling, Phase::whole);
   }
 
   tile(smaller<int64_t>(rows, 24 * 1024 / bytes_per_pack / columns * 2), 1);

@@ -137,11 +137,13 @@ struct Share {
   }
 
   // Sums over all the threads that hold a slab, or a piece of one that is split. `turn` is 0 or 1.
-  __device__ __forceinline__ static void sum(Real (&values)[kPlanes], const Tiling& tiling, Real* exchange, int turn) {
+  __device__ __forceinline__ static void sum(Real (&values)[kPlanes], const Tiling& tiling,
+                                             Real* exchange, int turn) {
     team_sum(values, tiling.team, exchange);
     if (tiling.cluster == 1) return;
     Real* slots = exchange + tiling.team.exchange_size(blockDim.x, kPlanes);
-    cluster_sum(values, tiling.team.columns, tiling.cluster, slots + turn * tiling.cluster * tiling.team.columns * kPlanes);
+    cluster_sum(values, tiling.team.columns, tiling.cluster,
+                slots + turn * tiling.cluster * tiling.team.columns * kPlanes);
   }
 
   __device__ __forceinline__ void save_sums(const Tiling& tiling, const Real (&first)[kPlanes],

@@ -148,7 +148,8 @@ def _lowest(values: Tensor, k: Tensor, most: int) -> Tensor:
     lowest = values.topk(min(most, values.shape[1]), largest=False).values
     cut = lowest.gather(1, (k - 1).clamp(0, lowest.shape[1] - 1))
     below, tied = values < cut, (values == cut) & (cut < math.inf)
-    return below | (tied & (tied.cumsum(1) + below.sum(1, keepdim=True) <= k))
+    marked: Tensor = below | (tied & (tied.cumsum(1) + below.sum(1, keepdim=True) <= k))
+    return marked
 
 
 def _from_centres(grid: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:

@@ -122,13 +122,15 @@ bool run_block(int count) {
 bool run_cluster(int64_t first_block, int count) {
   for (Block& block : std::span(cluster, cluster_size)) {
     memset(block.shared, 0xff, shared_bytes);  // NaN in every floating-point type.
-    for (Thread& thread : std::span(block.threads, count)) thread.copies.clear(), thread.committed = 0;
+    for (Thread& thread : std::span(block.threads, count))
+      thread.copies.clear(), thread.committed = 0;
   }
   while (true) {
     int done = 0;
     for (int turn = 0; turn < cluster_size; ++turn) {
       const int rank = int(in_order(turn, cluster_size));
-      blockIdx.x = unsigned(first_block + rank), threads = cluster[rank].threads, shared = cluster[rank].shared;
+      blockIdx.x = unsigned(first_block + rank), threads = cluster[rank].threads,
+      shared = cluster[rank].shared;
       if (!run_block(count)) return false;
       done += threads[0].state == State::done;
     }
@@ -170,7 +172,8 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, void* kernel,
   constexpr std::align_val_t kAlignment{16};
   shared_bytes = config.dynamicSmemBytes;
   const std::span blocks(cluster, cluster_size);
-  for (Block& block : blocks) block.shared = static_cast<char*>(operator new(shared_bytes, kAlignment));
+  for (Block& block : blocks)
+    block.shared = static_cast<char*>(operator new(shared_bytes, kAlignment));
   for (int64_t turn = 0; turn < clusters && error.empty(); ++turn) {
     if (outer > 0 && turn == outer) turn = std::max(turn, clusters - outer);
     run_cluster(in_order(turn, clusters) * cluster_size, blockDim.x);
