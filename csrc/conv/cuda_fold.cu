@@ -37,7 +37,7 @@ __device__ __forceinline__ int64_t folded_index(const FoldParams& params, int64_
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads) conv_fold_kernel(FoldParams params) {
+__global__ void __launch_bounds__(kThreads, 2) conv_fold_kernel(FoldParams params) {
   const TapTable<Real> taps(params.geometry);
   const Map& weight = params.weight;
   int64_t output = global_thread();
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) conv_fold_kernel(FoldParams params) 
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(kThreads) conv_unfold_kernel(FoldParams params) {
+__global__ void __launch_bounds__(kThreads, 2) conv_unfold_kernel(FoldParams params) {
   const TapTable<Real> taps(params.geometry);
   const Map& weight = params.weight;
   int64_t output = global_thread();

@@ -205,6 +205,7 @@ class FusedBlock {
     publish_operands();
     __syncthreads();
     buffer_ ^= 1;
+    pin(x_.whole);  // Or every tap's addresses are worked out once and kept, which spills.
     tap<kRow, 1>(sums, y, x);
     if (has_next) fetch<(kRow + 1) % 3>();
     tap<kRow, 0>(sums, y, x);
@@ -322,7 +323,7 @@ class FusedBlock {
   const FusedParams& params_;
   const Tiling& tiling_;
   const T* packed_;
-  const Reach<T> y_, x_;
+  Reach<T> y_, x_;
   const int height_, width_;
   const int margin_;  // Strips on each side of the tile that the taps can reach along x.
   int buffer_ = 1;

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include <concepts>
+
 #include "common/scalar.h"
 
 namespace fracconv {
@@ -74,7 +76,9 @@ __device__ __forceinline__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 // Keeps the compiler from moving work on these registers across the calls above.
-__device__ __forceinline__ void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+__device__ __forceinline__ void pin(std::integral auto& word) {
+  asm volatile("" : "+r"(word)::"memory");
+}
 template <int kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll

@@ -148,8 +148,7 @@ def _lowest(values: Tensor, k: Tensor, most: int) -> Tensor:
     lowest = values.topk(min(most, values.shape[1]), largest=False).values
     cut = lowest.gather(1, (k - 1).clamp(0, lowest.shape[1] - 1))
     below, tied = values < cut, (values == cut) & (cut < math.inf)
-    marked: Tensor = below | (tied & (tied.cumsum(1) + below.sum(1, keepdim=True) <= k))
-    return marked
+    return below | (tied & (tied.cumsum(1) + below.sum(1, keepdim=True) <= k))
 
 
 def _from_centres(grid: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,7 +161,7 @@ def _members_and_own(grid: Tensor, truth: Tensor, rule: str) -> tuple[Tensor, Te
 
     def near(radius: float) -> Tensor:
         dx, dy = _from_centres(grid, truth)
-        return torch.maximum(dx.abs(), dy.abs()) < radius * stride
+        return torch.maximum(dx.abs(), dy.abs()).lt(radius * stride)
 
     if rule == "yolox":
         return (near(1.5),) * 2

@@ -7,7 +7,7 @@ import warnings
 
 from tools.native import ROOT
 
-# name: (reversed order, shared bytes a block, multiprocessors, clusters). The first is like an H100.
+# name: (reversed order, shared bytes a block, multiprocessors, clusters). The first is an H100.
 # The second is small and old, so that small tensors reach the routes that large ones take there.
 DEVICES = {
     "emulated": (False, 227 * 1024, 132, True),
