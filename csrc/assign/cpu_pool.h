@@ -19,7 +19,7 @@ class Columns {
   explicit Columns(int64_t count)
       : count_(count), pitch_(round_up(count, kLanes<Real>)), data_(kFields * pitch_) {
     for (int field = 0; field < kFields; ++field) {
-      std::fill(&data_[field * pitch_] + count, &data_[field * pitch_] + pitch_, Real(NAN));
+      std::fill_n(data_.data() + field * pitch_ + count, pitch_ - count, Real(NAN));
     }
   }
   int64_t size() const { return count_; }

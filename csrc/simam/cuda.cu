@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 // A block per plane. In the forward pass, the spread between the pieces joins that within them.
 template <typename Real>
-__global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(kMergeThreads, 2)
     simam_merge_kernel(PieceSums<Real>* all_sums, int64_t pieces, int64_t pixels, bool forward) {
   PieceSums<Real>* sums = all_sums + blockIdx.x * pieces;
   const Team block{kMergeThreads, 1};
