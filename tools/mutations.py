@@ -23,7 +23,7 @@ MUTATIONS = [
     Mutation(
         "simam",
         "off-by-one bound",
-        "simam/cuda.cu",
+        "simam/cuda_share.cuh",
         r"i < end\(step\)\) address",
         "i <= end(step)) address",
     ),
