@@ -30,6 +30,7 @@ def main() -> None:
         "-n",
         "auto",
         "--capture=sys",
+        "--ignore=tests/emulator",  # Those kernels misbehave on purpose.
         *sys.argv[1:],
         folder=tree,
         FRACCONV_EMULATOR="sanitize",
