@@ -54,7 +54,9 @@ def test_other_devices_take_the_reference_quietly():
 
 
 def test_without_kernels_it_warns_once_with_the_cure(unbuilt):
-    result = run_python(TWO_CALLS, unbuilt, FRACCONV_BACKEND="", PYTHONWARNINGS="always")
+    checkout = str(extensions.FOLDER.parent)
+    hide = f"import sys; sys.path[:] = [entry for entry in sys.path if entry != {checkout!r}]"
+    result = run_python(hide + TWO_CALLS, unbuilt, FRACCONV_BACKEND="", PYTHONWARNINGS="always")
     assert result.stdout == ON_THE_FALLBACK
     assert result.stderr.count("not built; install a C++ compiler") == 1
 
