@@ -170,10 +170,15 @@ def main() -> None:
     parser.add_argument(
         "--strict", action="store_true", help="fail on warnings and register spills"
     )
+    # A strict build stays strict, or `make demo` after `make test` would compile everything again.
+    was_strict = ROOT / "build" / "strict"
+    strict = parser.parse_args().strict or was_strict.exists()
     try:
-        build(ROOT / "build", ROOT / "fracconv", parser.parse_args().strict)
+        built = build(ROOT / "build", ROOT / "fracconv", strict)
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)
+    if strict and built:
+        was_strict.touch()
 
 
 if __name__ == "__main__":
