@@ -39,10 +39,10 @@ gpu-check:
 	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 # The package is used from the checkout, so the environment only needs a pointer to it.
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml detectors/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --group dev
+	$(BIN)/python -m pip install --group dev -r detectors/requirements.txt
 	$(BIN)/python -c "import os, pathlib, site; pathlib.Path(site.getsitepackages()[0], 'fracconv.pth').write_text(os.getcwd())"
 	touch $@
 

@@ -33,7 +33,13 @@ def pytest_addoption(parser):
     parser.addoption("--no-cudnn", action="store_true", help="use torch's own GPU convolution")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The zoo's tests use no backend fixture, and need the detectors extra."""
+    return (collection_path.name == "zoo" and bool(config.getoption("--backends"))) or None
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out unless -m slow is given")
     config.addinivalue_line("markers", "backends(*prefixes): run on these backends only")
     config.addinivalue_line(
         "markers", "once_per_kind: skip the lesser instruction sets and one emulator"

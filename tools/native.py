@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 OPS = ("conv", "simam", "assign")
+CPU_ONLY_OPS = ("norm",)
 
 # Lowest first, which is also the link order. Our own code is kept apart by namespace, but each
 # build emits its own copies of standard templates, and the linker keeps the first that it meets.
@@ -100,7 +101,9 @@ def _path(path: Path) -> str:
 
 def bindings(csrc: Path = CSRC, *, cuda: bool) -> list[Path]:
     shared = [csrc / folder / "binding.cpp" for folder in ("common", *OPS)]
-    return [*shared, csrc / "conv/cuda_binding.cpp"] if cuda else shared
+    if cuda:
+        return [*shared, csrc / "conv/cuda_binding.cpp"]
+    return [*shared, *(csrc / op / "binding.cpp" for op in CPU_ONLY_OPS)]
 
 
 def cuda_kernels(csrc: Path = CSRC) -> list[Path]:
@@ -115,8 +118,8 @@ def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] 
     for name, enable in INSTRUCTION_SETS.items():
         # Neither flag reorders arithmetic: they allow fused multiply-adds and vector square roots.
         maths = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
-        for op in OPS:
-            tuning = GCC_INTERLEAVE if op == "simam" and is_gcc(cxx) else []
+        for op in (*OPS, *CPU_ONLY_OPS):
+            tuning = GCC_INTERLEAVE if op in ("simam", "norm") and is_gcc(cxx) else []
             library.add_cxx(
                 [CSRC / op / "cpu.cpp"],
                 [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable],

@@ -1,0 +1,21 @@
+"""The fracconv-detect command, also `python -m detectors`."""
+
+import sys
+import time
+
+
+def main() -> None:
+    started = time.monotonic()
+    try:
+        from detectors.cli import run
+
+        run(sys.argv[1:], started)
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"error: fracconv-detect needs {error.name}; in a clone of fracconv, run: "
+            'pip install ".[detectors]"'
+        )
+
+
+if __name__ == "__main__":
+    main()

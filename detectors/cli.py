@@ -1,0 +1,154 @@
+"""The command line's arguments. Each command imports its own work, which keeps --help quick."""
+
+import ast
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from detectors.console import say
+from detectors.errors import UserError, first_line
+
+app = typer.Typer(
+    help="Train and run detectors for ships and other small objects.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Data = Annotated[
+    str, Argument(help="A VOC folder, a YOLO data.yaml, COCO JSON, their folder, or 'demo'.")
+]
+Weights = Annotated[Path, Argument(help="A .safetensors file from train.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, to stdout.")]
+OtherSize = Annotated[int | None, Option(min=32, max=8192, help="Default: as in training.")]
+
+
+@app.command()
+def inspect(
+    data: Data,
+    as_json: AsJson = False,
+    out: Annotated[Path | None, Option(help="A folder or .png for a plot of box sizes.")] = None,
+    image_size: OtherSize = None,
+) -> None:
+    """Check a data set, and show its format, classes and repairs."""
+    from detectors.commands.inspect import inspect
+
+    inspect(data, as_json, out, image_size)
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    data: Data,
+    out: Annotated[Path, Option(help="The folder for weights, metrics and curves.")],
+    model: Annotated[str | None, Option(help="A name from the models command.")] = None,
+    image_size: Annotated[int | None, Option(help="Default: the images' own, up to 640.")] = None,
+    epochs: Annotated[int | None, Option(help="Default: 50.")] = None,
+    minutes: Annotated[float | None, Option(help="Fit the whole run into this time.")] = None,
+    batch_size: Annotated[int | None, Option(help="Over all processes.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    device: Device = None,
+    workers: Annotated[int | None, Option(min=0, help="Threads that prepare batches.")] = None,
+    seed: Annotated[int | None, Option(help="Default: 0.")] = None,
+    weights: Annotated[
+        str | None, Option(help="A file to start from, or 'none' for no hub backbone.")
+    ] = None,
+    recipe: Annotated[str | None, Option(help="'paper' for the paper's settings.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Carry on the run in --out.")] = False,
+    options: Annotated[
+        list[str] | None, Option("--set", metavar="OPTION=VALUE", help="A model option.")
+    ] = None,
+) -> None:
+    """Train a detector, and validate it as it goes."""
+    from detectors.commands.train import train
+    from detectors.hardware import reuse_freed_memory
+    from detectors.training.settings import Settings
+
+    reuse_freed_memory()
+    chosen = dict(map(_parse_option, options or []))
+    asked = Settings(
+        model, image_size, epochs, minutes, batch_size, lr, seed, weights, recipe, chosen
+    )
+    train(data, out, asked, resume, device, workers, started=context.obj)
+
+
+@app.command("eval")
+def evaluate(
+    weights: Weights,
+    data: Data,
+    split: Annotated[str | None, Option(help="train, val or test. Default: val.")] = None,
+    as_json: AsJson = False,
+    out: Annotated[Path | None, Option(help="A folder or .png for the P-R curves.")] = None,
+    image_size: OtherSize = None,
+    device: Device = None,
+) -> None:
+    """Score weights on a data set, with pycocotools."""
+    from detectors.commands.evaluate import evaluate
+
+    evaluate(weights, data, split, as_json, out, image_size, device)
+
+
+@app.command()
+def predict(
+    weights: Weights,
+    source: Annotated[str, Argument(help="An image, a folder, a video, or 'demo'.")],
+    out: Annotated[Path, Option(help="The folder for pictures and predictions.json.")],
+    min_score: Annotated[float, Option(min=0, max=1, help="Keep detections from here up.")] = 0.25,
+    tile: Annotated[int | None, Option(min=32, help="Slice scenes into tiles this wide.")] = None,
+    heatmap: Annotated[bool, Option("--heatmap", help="Overlay the score map.")] = False,
+    image_size: OtherSize = None,
+    device: Device = None,
+) -> None:
+    """Find objects, and draw them."""
+    from detectors.commands.predict import predict
+
+    predict(weights, source, out, min_score, tile, heatmap, image_size, device)
+
+
+@app.command()
+def export(weights: Weights, out: Annotated[Path, Option(help="The .onnx file.")]) -> None:
+    """Write an ONNX model, checked against ONNX Runtime."""
+    from detectors.commands.export import export
+
+    export(weights, out)
+
+
+@app.command()
+def models() -> None:
+    """List the models."""
+    from detectors.commands.models import models
+
+    models()
+
+
+def _parse_option(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise UserError(f"--set takes option=value; got {text}")
+    words = {"true": True, "false": False, "none": None, "null": None}
+    try:
+        return name, words[value.lower()] if value.lower() in words else ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def run(arguments: Sequence[str], started: float) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(str(message))
+        try:
+            app(list(arguments) or ["--help"], "fracconv-detect", obj=started)
+        except UserError as error:
+            sys.exit(f"error: {error}")
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            sys.exit(f"error: {place}{error.strerror or first_line(error)}")
+        except (MemoryError, RuntimeError) as error:
+            if not (isinstance(error, MemoryError) or " memory" in first_line(error)):
+                raise
+            sys.exit("error: out of memory; lower --batch-size or --image-size")

@@ -1,0 +1,61 @@
+"""fracconv-detect inspect"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detectors.console import print_table, say
+from detectors.data.record import Kind, Sample, box_sizes, natural_image_size
+from detectors.data.sources import open_dataset
+from detectors.files import picture_path
+from detectors.models.clustering import distinct, k_means
+from detectors.models.fields import STRIDES, fit_fields
+
+_COLUMNS = ("images", "boxes", "backgrounds", "ignored")
+
+
+def inspect(data: str, as_json: bool, out: Path | None, image_size: int | None) -> None:
+    dataset = open_dataset(data)
+    splits = {name: _counts(samples, dataset.classes) for name, samples in dataset.splits.items()}
+    if as_json:
+        repairs = {what: count for what, count in dataset.repairs.items() if count}
+        facts = {"format": dataset.format, "classes": dataset.classes, "splits": splits}
+        print(json.dumps(facts | {"repairs": repairs, "notes": dataset.notes}))
+    else:
+        print(f"Format: {dataset.format}", *dataset.summary(), "", sep="\n")
+        print_table(("split", *_COLUMNS), [(s, *map(n.get, _COLUMNS)) for s, n in splits.items()])
+        print()
+        rows = [(c, *(n["per_class"][c] for n in splits.values())) for c in dataset.classes]
+        print_table(("class", *splits), rows)
+    if out:
+        samples = next(iter(dataset.splits.values()))
+        _plot(samples, image_size or natural_image_size(samples), picture_path(out, "boxes.png"))
+
+
+def _counts(samples: Sequence[Sample], classes: Sequence[str]) -> dict[str, Any]:
+    labels = np.concatenate([one.labels for one in samples])
+    per_class = np.bincount(labels, minlength=len(classes)).tolist()
+    return {
+        "images": len(samples),
+        "boxes": len(labels),
+        "backgrounds": sum(not len(one.boxes) for one in samples),
+        "ignored": sum(int((one.kinds != Kind.ORDINARY).sum()) for one in samples),
+        "per_class": dict(zip(classes, per_class, strict=True)),
+    }
+
+
+def _plot(samples: Sequence[Sample], image_size: int, path: Path) -> None:
+    from detectors.plots import box_shapes
+
+    sizes = box_sizes(samples, image_size)
+    marks = {
+        f"fields at stride {stride}": np.array(fields)[:, ::-1] * stride
+        for stride, fields in zip(STRIDES, fit_fields(sizes, image_size), strict=True)
+    }
+    if distinct(sizes) >= 9:
+        marks["anchors"] = k_means(sizes, 9)
+    box_shapes(sizes, marks, f"Box sizes in pixels, at image size {image_size}", path)
+    say(f"Saved {path}")

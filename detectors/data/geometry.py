@@ -1,0 +1,33 @@
+"""Resizing and letterboxing."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from detectors.models.detector import GREY
+
+
+def resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    # Below half size, bilinear sampling skips pixels, and small objects with them.
+    method = cv2.INTER_AREA if 2 * width < pixels.shape[1] else cv2.INTER_LINEAR
+    return cv2.resize(pixels, (width, height), interpolation=method)
+
+
+def grey_square(size: int) -> np.ndarray:
+    return np.full((size, size, 3), GREY, np.uint8)
+
+
+def letterbox(pixels: np.ndarray, size: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """The picture in the top left of a grey square, and the width and height that it has there."""
+    height, width = (max(round(s * size / max(pixels.shape[:2])), 1) for s in pixels.shape[:2])
+    square = grey_square(size)
+    square[:height, :width] = resized(pixels, width, height)
+    return square, (width, height)
+
+
+def as_images(squares: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
+    """(N, 3, H, W) in 0..1, channels-last. Bytes, not floats, travel to the device."""
+    return torch.from_numpy(np.asarray(squares)).to(device).permute(0, 3, 1, 2) / 255

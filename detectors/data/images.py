@@ -1,0 +1,114 @@
+"""Any picture file as upright 8-bit RGB, the same for training and prediction."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from detectors.errors import UserError, first_line
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".jp2"}
+)
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "JPEG2000", "GIF")
+MAX_PIXELS = 2**30
+# Pillow's own limit is below the size of aerial scenes. `_opened` enforces ours.
+Image.MAX_IMAGE_PIXELS = None
+
+
+class Header(NamedTuple):
+    width: int  # Both as a viewer shows the picture.
+    height: int
+    orientation: int = 1  # EXIF's number.
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image | None]:
+    """Yields None for a TIFF that Pillow has no mode for, such as float RGB."""
+    try:
+        with contextlib.ExitStack() as stack:
+            try:
+                image = stack.enter_context(Image.open(path, formats=_FORMATS))
+            except UnidentifiedImageError:
+                if path.suffix.lower() not in (".tif", ".tiff"):
+                    raise UserError(f"{path}: not an image, or a damaged one") from None
+                image = None
+            if image and image.width * image.height > MAX_PIXELS:
+                raise UserError(
+                    f"{path}: {image.width} x {image.height} is over the limit of "
+                    f"{MAX_PIXELS:,} pixels; cut it into parts"
+                )
+            yield image
+    except UserError:
+        raise
+    except FileNotFoundError:
+        raise UserError(f"{path}: the image is missing") from None
+    except (OSError, SyntaxError, ValueError, cv2.error) as error:
+        raise UserError(f"{path}: cannot read the image: {first_line(error)}") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def check_image(path: Path) -> Header:
+    """Decodes the whole file, as cheaply as its format allows, so that damage shows now."""
+    with _opened(path) as image:
+        if image is None:
+            height, width = _read_deep_colour(path).shape[:2]
+            return Header(width, height)
+        (width, height), orientation = image.size, _orientation(image)
+        # Pillow turns a TIFF as it opens it.
+        if orientation > 4 and image.format != "TIFF":
+            width, height = height, width
+        image.draft("L", (1, 1))
+        image.load()
+        return Header(width, height, orientation)
+
+
+def read_image(path: Path, long_side: int | None = None) -> np.ndarray:
+    """(H, W, 3). With `long_side`, a large JPEG may come back smaller, but not below that."""
+    with _opened(path) as image:
+        # Pillow would keep only the high byte of 16-bit colour.
+        if image is None or (len(image.getbands()) > 1 and _has_deep_samples(image)):
+            return _stretched(_read_deep_colour(path))
+        if long_side:
+            width, height = (max(side * long_side // max(image.size), 1) for side in image.size)
+            image.draft(None, (width, height))
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            return cv2.cvtColor(_stretched(np.asarray(image)), cv2.COLOR_GRAY2RGB)
+        if image.mode == "P":
+            image = image.convert("RGBA")
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _has_deep_samples(image: Image.Image) -> bool:
+    return image.format in ("PNG", "TIFF") and ";16" in str(getattr(image, "tile", ""))
+
+
+def _read_deep_colour(path: Path) -> np.ndarray:
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+    if pixels is None:
+        raise UserError(f"{path}: damaged, or not an image of one, three or four bands")
+    return pixels[..., 2::-1] if pixels.ndim == 3 else np.dstack([pixels] * 3)
+
+
+def _stretched(pixels: np.ndarray) -> np.ndarray:
+    """The picture's own range as 0..255. Pixels without data become black."""
+    values = pixels.astype(np.float32, order="C")
+    # Radar rasters mark missing data with NaN, or with the largest float of either sign.
+    known = np.abs(values) < 1e38
+    low = values.min(where=known, initial=np.inf)
+    high = values.max(where=known, initial=-np.inf)
+    if not high > low:
+        return np.zeros(values.shape, np.uint8)
+    values[~known] = low
+    values -= low
+    values *= 255 / float(high - low)
+    return values.round(out=values).astype(np.uint8)

@@ -1,0 +1,58 @@
+"""Finding files, and writing them whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+
+def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """Sorted, with subfolders and links, without hidden files or an archiver's droppings."""
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and not _is_loop(here / name)
+        ]
+        found += (
+            here / name
+            for name in names
+            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes
+        )
+    return sorted(found, key=str)
+
+
+def _is_loop(folder: Path) -> bool:
+    return folder.is_symlink() and any(
+        above.resolve().is_relative_to(folder.resolve()) for above in folder.parents
+    )
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary name, which replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".partial-{path.name}")
+    try:
+        yield temporary
+        if durable:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def picture_path(out: Path, name: str) -> Path:
+    """`out` itself if it names a picture, and otherwise `name` in that folder."""
+    return out if out.suffix.lower() in (".png", ".jpg", ".svg", ".pdf") else out / name

@@ -1,0 +1,151 @@
+"""Feature fusion by discriminant correlation analysis (Haghighat et al., 2016)."""
+
+import torch
+from torch import Tensor, nn
+
+from detectors.models.one_stage import area, in_parts
+
+_MOMENTUM = 0.03
+_REFRESH_EVERY = 10
+_MAX_RANK = 16
+_MAX_GAIN = 4
+
+
+class _Side(nn.Module):
+    """What DCA knows of one of the two maps."""
+
+    sums: Tensor
+    mean: Tensor
+    project: Tensor
+    restore: Tensor
+    gain: Tensor
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__()
+        rank = min(num_classes, _MAX_RANK)
+        self.strength = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("sums", torch.zeros(num_classes + 1, channels))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("project", torch.zeros(rank, channels))
+        self.register_buffer("restore", torch.zeros(channels, rank))
+        self.register_buffer("gain", torch.zeros(()))
+
+    def scatter_axes(self, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, and the axes and extents of the scatter between the labels' means."""
+        total, present = counts.sum(), counts > 1e-8 * counts.sum()
+        sums, counts = self.sums.double()[present], counts[present, None]
+        mean = sums.sum(0) / total
+        offsets = (counts / total).sqrt() * (sums / counts - mean)
+        axes, extents, _ = torch.linalg.svd(offsets.T, full_matrices=False)
+        rank = min(int((extents > (1e-3 * extents[0]).clamp(min=1e-6)).sum()), len(sums) - 1)
+        return mean, axes[:, :rank], extents[:rank]
+
+    def store(self, mean: Tensor, project: Tensor, restore: Tensor, partner: Tensor) -> None:
+        self.mean.copy_(mean)
+        self.project[: len(project)] = project
+        self.restore[:, : len(project)] = restore
+        # The norm of restore @ partner, without forming a matrix of the channels' size.
+        norm = torch.linalg.matrix_norm(torch.linalg.qr(restore).R @ partner, 2)
+        self.gain.copy_((_MAX_GAIN / norm).clamp(max=1))
+
+    def projected(self, pixels: Tensor) -> Tensor:
+        project = self.project.to(pixels.dtype, copy=True)
+        return pixels @ project.T - project @ self.mean.to(pixels.dtype)
+
+    def fused(self, pixels: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        back = self.strength[:, None] * self.restore.clone() / 2
+        return pixels + (own + self.gain.clone() * other) @ back.T.to(pixels.dtype)
+
+
+class DcaFusion(nn.Module):
+    """cat(Y, X), with each map moved along the directions that tell the classes apart in both.
+
+    Our reading: a sample is a cell, and its label is the class of the box over it. DCA leaves at
+    most K channels, so its result is carried back and added to the plain concatenation. The layer
+    is affine: it can guide training, but adds no capacity.
+    """
+
+    counts: Tensor
+    products: Tensor
+    steps: Tensor
+
+    def __init__(self, x_channels: int, y_channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.x, self.y = _Side(x_channels, num_classes), _Side(y_channels, num_classes)
+        self.register_buffer("counts", torch.zeros(num_classes + 1))
+        self.register_buffer("products", torch.zeros(x_channels, y_channels))
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x: Tensor, y: Tensor, labels: Tensor | None = None) -> Tensor:
+        """`labels` is (N, H, W), with num_classes for background."""
+        learning = self.training and labels is not None
+        if learning:
+            if self.steps % _REFRESH_EVERY == 0:
+                self.refresh()
+            self.steps += 1
+        with torch.autocast(x.device.type, enabled=False):
+            dtype = torch.promote_types(x.dtype, torch.float32)
+            xs, ys = (part.permute(0, 2, 3, 1).to(dtype) for part in (x, y))
+            x_star, y_star = self.x.projected(xs), self.y.projected(ys)
+            parts = self.y.fused(ys, y_star, x_star), self.x.fused(xs, x_star, y_star)
+            # Only now, so that a batch never sees its own labels.
+            if learning and labels is not None:
+                self._observe(xs.flatten(0, 2), ys.flatten(0, 2), labels.flatten())
+        return torch.cat([part.to(x.dtype) for part in parts], 3).permute(0, 3, 1, 2)
+
+    @torch.no_grad()
+    def _observe(self, xs: Tensor, ys: Tensor, labels: Tensor) -> None:
+        members = nn.functional.one_hot(labels, len(self.counts)).to(xs.dtype).T
+        sums = members.sum(1), members @ xs, members @ ys, xs.T @ ys
+        finite = torch.stack([part.isfinite().all() for part in sums]).all()
+        for average, part in zip(
+            (self.counts, self.x.sums, self.y.sums, self.products), sums, strict=True
+        ):
+            batch_mean = (part / len(labels)).to(average.dtype)
+            average.lerp_(torch.where(finite, batch_mean, average), _MOMENTUM)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Solves for the projections, from the statistics so far."""
+        for side in (self.x, self.y):
+            for buffer in (side.mean, side.project, side.restore, side.gain):
+                buffer.zero_()
+        counts = self.counts.double()
+        if not counts.sum() > 0:
+            return
+        mean_x, axes_x, extents_x = self.x.scatter_axes(counts)
+        mean_y, axes_y, extents_y = self.y.scatter_axes(counts)
+        if not (rank := min(len(extents_x), len(extents_y), _MAX_RANK)):
+            return
+        whiten_x, whiten_y = (axes_x / extents_x)[:, :rank], (axes_y / extents_y)[:, :rank]
+        covariance = self.products.double() / counts.sum() - mean_x[:, None] * mean_y
+        u, strengths, v_t = torch.linalg.svd(whiten_x.T @ covariance @ whiten_y)
+        root = strengths.clamp(min=1e-6).sqrt()
+        # The paper prints U for both maps; the second must be V.
+        project_x, project_y = (whiten_x @ u / root).T, (whiten_y @ v_t.T / root).T
+        self.x.store(mean_x, project_x, (axes_x * extents_x)[:, :rank] @ u * root, project_y)
+        self.y.store(mean_y, project_y, (axes_y * extents_y)[:, :rank] @ v_t.T * root, project_x)
+
+
+def cell_labels(
+    boxes: Tensor, labels: Tensor, shape: tuple[int, int], stride: int, background: int
+) -> Tensor:
+    """(N, H, W): the class of the smallest box that holds each cell's centre or is centred in it."""
+    order = area(boxes).masked_fill(labels < 0, torch.inf).argsort(dim=1, stable=True)
+    boxes = boxes.gather(1, order[..., None].expand(-1, -1, 4)) / stride
+    labels = nn.functional.pad(labels.gather(1, order), (0, 1), value=-1)
+    count = boxes.shape[1]
+    ranks = torch.arange(count, device=boxes.device, dtype=torch.int32)[:, None, None]
+    winner = ranks.new_full((len(boxes), *shape), count)
+    for part in in_parts(count, winner.numel()):
+        holds, centred = [], []
+        for axis, length in ((1, shape[0]), (0, shape[1])):
+            low, high = boxes[:, part, axis, None], boxes[:, part, axis + 2, None]
+            cells = torch.arange(length, device=boxes.device)
+            holds.append((low <= cells + 0.5) & (cells + 0.5 < high))
+            centred.append(cells == ((low + high) / 2).long().clamp(0, length - 1))
+        claims = holds[0][..., None] & holds[1][:, :, None]
+        claims |= centred[0][..., None] & centred[1][:, :, None]
+        winner = torch.minimum(winner, torch.where(claims, ranks[part], count).amin(1))
+    found = labels.gather(1, winner.flatten(1).long()).view_as(winner)
+    return found.masked_fill(found < 0, background)

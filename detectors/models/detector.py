@@ -1,0 +1,109 @@
+"""The interface that the trainer and the commands know."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detectors.errors import UserError, integer_in
+
+GREY = 114
+Boxes = dict[str, Tensor]
+State = dict[str, Tensor]
+
+
+class Detector(nn.Module):
+    """Takes (N, 3, H, W) RGB images in 0..1, of any size.
+
+    In training mode it also takes each image's {"boxes", "labels"} and returns a dict of losses.
+    In evaluation mode it returns each image's {"boxes", "scores", "labels"}, best first. Boxes are
+    x1, y1, x2, y2 in pixels, and labels run from 0 to num_classes - 1.
+    """
+
+    stride = 32
+    min_score = 0.01
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.num_classes = integer_in("num_classes", num_classes, 1)
+        # What a checkpoint needs to rebuild the model.
+        self.name = ""
+        self.options: dict[str, Any] = {}
+        self.class_names = [str(label) for label in range(num_classes)]
+        self.image_size = 640
+
+    def forward(
+        self, images: Tensor, targets: Sequence[Boxes] | None = None
+    ) -> dict[str, Tensor] | list[Boxes]:
+        if images.dim() != 4 or images.shape[1] != 3 or not images.is_floating_point():
+            raise UserError(
+                "images must be (N, 3, H, W) floats in 0..1; "
+                f"got {images.dtype} of shape {tuple(images.shape)}"
+            )
+        if not self.training:
+            return self.detect(images)
+        if targets is None or len(targets) != len(images):
+            raise UserError("training needs one target for each image; to detect, call .eval()")
+        labels = torch.cat([target["labels"] for target in targets])
+        if ((labels < 0) | (labels >= self.num_classes)).any():
+            raise UserError(
+                f"labels must run from 0 to {self.num_classes - 1}; "
+                f"got {int(labels.min())} to {int(labels.max())}"
+            )
+        return self.losses(images, targets)
+
+    def padded(self, images: Tensor) -> Tensor:
+        # Arithmetic on the shape, not a branch on it, so that an exported model pads too.
+        below, right = (
+            (side + self.stride - 1) // self.stride * self.stride - side
+            for side in images.shape[2:]
+        )
+        if not torch.jit.is_tracing() and below == right == 0:
+            return images
+        return nn.functional.pad(images, (0, right, 0, below), value=GREY / 255)
+
+    def losses(self, images: Tensor, targets: Sequence[Boxes]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def detect(self, images: Tensor) -> list[Boxes]:
+        raise NotImplementedError
+
+    def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Decoded boxes (N, A, 4) and scores (N, A, K) before NMS: what an export computes."""
+        raise NotImplementedError
+
+    def with_own_class_outputs(self, state: State) -> State:
+        """`state` from a model of other classes, with this model's class outputs in their place."""
+        raise NotImplementedError
+
+    @classmethod
+    def fit_options(
+        cls, options: Mapping[str, Any], sizes: np.ndarray, image_size: int
+    ) -> dict[str, Any]:
+        """Options that suit boxes of these (width, height), in input pixels."""
+        return {}
+
+    def read_foreign_weights(self, path: Path) -> State:
+        """The tensors of a file in the format of the model's authors, under our names."""
+        raise UserError(f"{path}: {self.name} takes its weights from a .safetensors checkpoint")
+
+    def load_hub_backbone(self) -> str | None:
+        """Downloads the backbone's usual starting weights, if it has any, and names them."""
+        return None
+
+    def set_phase(self, warming_up: bool, finishing: bool) -> None:
+        """Called before each training step. A run is finishing once mosaic has stopped."""
+
+    def after_validation(self, ap50: float) -> dict[str, float]:
+        """Called with each validation's score. Returns figures for the log."""
+        return {}
+
+    def training_state(self) -> dict[str, Any]:
+        """What resuming needs besides the weights."""
+        return {}
+
+    def load_training_state(self, state: Mapping[str, Any]) -> None:
+        pass

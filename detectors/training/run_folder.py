@@ -1,0 +1,56 @@
+"""The files of a run. resume.pt is written last, so the others are never behind it."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detectors import checkpoint, plots
+from detectors.errors import UserError
+from detectors.files import write_file
+from detectors.models.detector import Detector
+from detectors.pickles import read_tensors
+
+Row = dict[str, float]
+RESUME_VERSION = 1
+_FILES = ("resume.pt", "last.safetensors", "best.safetensors", "metrics.csv")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def earlier_state(self, resume: bool) -> dict[str, Any] | None:
+        """None if the run is new."""
+        if self.path.is_file():
+            raise UserError(f"--out must be a folder, but {self.path} is a file")
+        if not any((self.path / name).exists() for name in _FILES):
+            return None
+        if not resume:
+            raise UserError(f"{self.path} already holds a run; pass --resume, or another --out")
+        if not (path := self.path / "resume.pt").exists():
+            raise UserError(f"{path} is missing; train with --weights into another --out instead")
+        state = read_tensors(path)
+        if state.get("format_version") != RESUME_VERSION:
+            raise UserError(f"{path} is not a version {RESUME_VERSION} resume file")
+        return state
+
+    def save_state(self, state: dict[str, Any]) -> None:
+        # Through memory, because torch hides the cause when a write fails.
+        content = io.BytesIO()
+        torch.save({"format_version": RESUME_VERSION, **state}, content)
+        write_file(self.path / "resume.pt", content.getbuffer())
+
+    def save_results(self, model: Detector, log: Sequence[Row], is_best: bool) -> None:
+        for name in ["best", "last"] if is_best else ["last"]:
+            checkpoint.save(model, self.path / f"{name}.safetensors")
+        text = io.StringIO()
+        table = csv.DictWriter(text, list(dict.fromkeys(key for row in log for key in row)))
+        table.writeheader()
+        table.writerows({key: f"{value:.6g}" for key, value in row.items()} for row in log)
+        write_file(self.path / "metrics.csv", text.getvalue().encode())
+        plots.learning_curves(log, self.path / "curves.png")
