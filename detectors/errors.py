@@ -29,7 +29,7 @@ def number_in(name: str, value: Any, low: float, high: float = math.inf) -> floa
     return float(value)
 
 
-def integer_in(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def integer_in(name: str, value: Any, low: float, high: float = math.inf) -> int:
     if not isinstance(value, numbers.Integral):
         raise UserError(f"{name} must be an integer; got {value!r}")
     return int(number_in(name, value, low, high))

@@ -58,7 +58,9 @@ def box_shapes(sizes: np.ndarray, marks: Mapping[str, np.ndarray], title: str, p
     """`sizes` and each of `marks` are (n, 2) widths and heights."""
     with _chart(path, 1) as (axes,):
         shown = sizes[:: len(sizes) // 20_000 + 1]
-        axes.scatter(*shown.T, s=4, alpha=0.3, color="grey", linewidths=0, label="boxes")
+        axes.scatter(
+            shown[:, 0], shown[:, 1], s=4, alpha=0.3, color="grey", linewidths=0, label="boxes"
+        )
         for (name, points), marker in zip(marks.items(), "os^x", strict=False):
             axes.scatter(*points.T, marker=marker, label=name)
         axes.set(xscale="log", yscale="log", xlabel="width", ylabel="height", title=title)

@@ -34,7 +34,7 @@ def for_inference(model: Detector) -> Detector:
     model = copy.deepcopy(model).eval().requires_grad_(False)
     for block in [module for module in model.modules() if isinstance(module, ConvBlock)]:
         block.fold_batch_norm()
-    return model.to(memory_format=torch.channels_last)  # type: ignore[no-any-return,call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 class Predictor:

@@ -23,7 +23,7 @@ class Recipe:
     """Points in a run are shares of its length, so a recipe fits any --epochs or --minutes."""
 
     optimizer: Literal["muon", "adam", "sgd"] = "muon"
-    lr: float = 2e-3  # At `batch_size`; it grows with the square root of the batch.
+    lr: float = 6e-3  # At `batch_size`; it grows with the square root of the batch.
     batch_size: int = 8
     accumulate_to: int = 1  # Gradients add up until they cover this many images.
     momentum: float = 0.9

@@ -105,7 +105,7 @@ def _listed(lists: Sequence[Path], annotations: dict[str, Annotation]) -> dict[s
 
 def _by_folder(annotations: dict[str, Annotation]) -> dict[str, list[str]]:
     chosen: dict[str, list[str]] = {}
-    loose = []
+    loose: list[str] = []
     for key in annotations:
         split = next(filter(None, map(split_called, key.split("/")[:-1])), None)
         (chosen.setdefault(split, []) if split else loose).append(key)

@@ -130,7 +130,7 @@ class DcaFusion(nn.Module):
 def cell_labels(
     boxes: Tensor, labels: Tensor, shape: tuple[int, int], stride: int, background: int
 ) -> Tensor:
-    """(N, H, W): the class of the smallest box that holds each cell's centre or is centred in it."""
+    """(N, H, W): the class of the smallest box that holds a cell's centre or is centred in it."""
     order = area(boxes).masked_fill(labels < 0, torch.inf).argsort(dim=1, stable=True)
     boxes = boxes.gather(1, order[..., None].expand(-1, -1, 4)) / stride
     labels = nn.functional.pad(labels.gather(1, order), (0, 1), value=-1)

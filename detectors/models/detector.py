@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from detectors.errors import UserError, integer_in
+from fracconv.backends import is_exporting
 
 GREY = 114
 Boxes = dict[str, Tensor]
@@ -61,7 +62,7 @@ class Detector(nn.Module):
             (side + self.stride - 1) // self.stride * self.stride - side
             for side in images.shape[2:]
         )
-        if not torch.jit.is_tracing() and below == right == 0:
+        if not is_exporting() and below == right == 0:
             return images
         return nn.functional.pad(images, (0, right, 0, below), value=GREY / 255)
 

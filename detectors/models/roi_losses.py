@@ -25,7 +25,7 @@ class RoiHeadsWithLoss(RoIHeads):  # type: ignore[misc]
     """`heads`, trained with another loss on the boxes."""
 
     def __init__(self, heads: RoIHeads, box_loss: Callable[[Tensor], Tensor]) -> None:
-        vars(self).update(vars(heads))
+        self.__setstate__(vars(heads))
         self.box_loss = box_loss
 
     def forward(self, maps: Any, proposals: Any, sizes: Any, targets: Any = None) -> Any:

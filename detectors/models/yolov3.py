@@ -171,7 +171,7 @@ def _checked_anchors(anchors: Any, scales: int) -> Tensor:
         values = np.array(DEFAULT_ANCHORS[scales] if anchors is None else anchors, np.float32)
         values = values.reshape(count, 2)
     except (TypeError, ValueError):
-        values = np.zeros(1)
+        values = np.zeros(1, np.float32)
     if not (np.isfinite(values) & (values > 0)).all():
         raise UserError(f"anchors must be {count} positive (width, height) pairs; got {anchors!r}")
     return torch.tensor(values)

@@ -79,7 +79,7 @@ class PatchConv(nn.Conv2d):
         pairs = input.permute(0, 2, 3, 1).reshape(batch, height // 2, 2, width // 2, 6)
         patches = torch.cat(pairs.unbind(2), 3).permute(0, 3, 1, 2) * 255
         order = [2, 1, 0, 8, 7, 6, 5, 4, 3, 11, 10, 9]
-        return self._conv_forward(patches, self.weight[:, order], self.bias)
+        return nn.functional.conv2d(patches, self.weight[:, order], self.bias, padding=1)
 
 
 class CspDarknet(nn.Module):

@@ -100,7 +100,7 @@ class Trainer:
         if self.accelerator.is_main_process and not self.log:
             folder.save_state(identity | self.state_dict())
         with progress_bar() as bar:
-            task = bar.add_task("Training", total=1, completed=self.pace.progress)
+            task = bar.add_task("Training", total=1)
             while self.pace.progress < 1:
                 row = self._epoch(lambda: bar.update(task, completed=self.pace.progress))
                 self.log.append(row)

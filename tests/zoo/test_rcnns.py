@@ -1,0 +1,143 @@
+import pytest
+import timm
+import torch
+import torchvision
+
+from detectors import create_model
+from detectors.errors import UserError
+from detectors.models.attention_rcnn import GlobalContext
+from detectors.models.roi_losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
+from detectors.models.structured_pyramid import AttentionFusion, StructuredPyramid, WeightedFusion
+from tests.zoo.support import parameter_count, target
+
+TARGETS = [target((0, 4, 6, 50, 30), (1, 40, 20, 90, 60)), target((1, 10, 10, 40, 44))]
+
+
+def count(name, part="", **options):
+    with torch.device("meta"):
+        return parameter_count(create_model(name, 90, **options).get_submodule(part))
+
+
+def test_the_published_parameter_counts():
+    assert count("faster-rcnn-r50") == 41_755_286
+    assert count("faster-rcnn-r50", norm="batch") == 41_808_406
+    assert count("faster-rcnn-r50", gc_stages=[3, 4, 5]) == 41_755_286 + 2_521_741
+    assert count("faster-rcnn-r50", "backbone.fpn") == 3_344_384
+    assert count("attention-faster-rcnn", "backbone.fpn") == 5_706_769
+    assert count("st-faster-rcnn", "backbone.fusion") == 5_311_488
+    # Swin without its classifier, less its last LayerNorm.
+    assert count("st-faster-rcnn", "backbone.body") == 27_519_354 - 2 * 768
+
+
+@torch.no_grad()
+def test_the_baseline_is_torchvisions_model():
+    torch.manual_seed(0)
+    ours = create_model("faster-rcnn-r50", 2, loc_loss="torchvision", rois=32, proposals=50)
+    theirs = torchvision.models.detection.fasterrcnn_resnet50_fpn(
+        weights_backbone=None,
+        num_classes=3,
+        min_size=64,
+        max_size=96,
+        box_batch_size_per_image=32,
+        rpn_post_nms_top_n_test=50,
+        box_detections_per_img=50,
+    )
+    theirs.load_state_dict(ours.state_dict())
+    # Without weights, torchvision builds BatchNorm. In evaluation mode that is the frozen one.
+    theirs.backbone.eval()
+    images = torch.rand(2, 3, 64, 96)
+    shifted = [one | {"labels": one["labels"] + 1} for one in TARGETS]
+    losses = []
+    for model, inputs in ((ours, (images, TARGETS)), (theirs, (list(images), shifted))):
+        # Seeded after torchvision's transform, which draws a number of its own.
+        model.rpn.register_forward_pre_hook(lambda *_: torch.manual_seed(1) and None)
+        losses.append(list(model(*inputs).values()))
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
+    for found, expected in zip(ours.eval()(images), theirs.eval()(list(images)), strict=True):
+        assert len(found["boxes"])
+        expected["labels"] -= 1
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2)
+
+
+@torch.no_grad()
+def test_our_roi_heads_differ_from_torchvisions_only_in_the_box_loss():
+    model = create_model("faster-rcnn-r50", 2, loc_loss="torchvision", rois=32)
+    images, losses = torch.rand(2, 3, 64, 96), []
+    for heads in (
+        model.roi_heads,
+        RoiHeadsWithLoss(model.roi_heads, lambda e: smooth_l1(9 * e) / 9),
+    ):
+        model.roi_heads = heads
+        torch.manual_seed(1)
+        losses.append(model(images, TARGETS))
+    torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize(
+    ("gamma", "values"),
+    [(1, [0.220651, 0.656518, 1.656518]), (1.5, [0.400568, 1.078594, 2.578594])],
+)
+def test_balanced_l1_by_hand(gamma, values):
+    found = balanced_l1(torch.tensor([0.5, 1, 2]), 0.5, gamma)
+    assert found.tolist() == pytest.approx(values, abs=1e-6)
+
+
+def test_a_context_block_starts_as_the_identity_and_adds_one_vector_everywhere():
+    block, x = GlobalContext(8, 2), torch.randn(2, 8, 3, 5)
+    assert torch.equal(block(x), x)
+    torch.nn.init.normal_(block.expand.weight)
+    weights = block.key(x).flatten(1).softmax(1).view(2, 1, 3, 5)
+    hidden = block.norm(block.squeeze((x * weights).sum((2, 3), keepdim=True))[..., 0, 0]).relu()
+    torch.testing.assert_close(block(x), x + block.expand(hidden[..., None, None]))
+
+
+def test_the_fusion_rules_by_hand():
+    a, b = torch.tensor([[[[-2.0, 0]]]]), torch.tensor([[[[4.0, 6]]]])
+    assert AttentionFusion()(a, b).flatten().tolist() == [0, 3]
+    fusion = WeightedFusion(3)
+    fusion.weights.data = torch.tensor([3.0, 1, -5])
+    assert fusion(a, b, b).flatten().tolist() == pytest.approx([-2 / 4.0001, 6 / 4.0001])
+
+
+def test_the_pyramid_keeps_odd_sizes():
+    sizes = [(25, 13), (13, 7), (7, 4), (4, 2)]
+    maps = {str(level): torch.randn(1, 4, *size) for level, size in enumerate(sizes)}
+    outputs = StructuredPyramid([4] * 4, 64)(maps)
+    assert list(outputs) == ["0", "1", "2", "3", "pool"]
+    assert [output.shape[2:] for output in outputs.values()] == [*sizes, (2, 1)]
+
+
+@pytest.mark.parametrize(("fuse", "channels"), [(True, 512), (False, 384)])
+@torch.no_grad()
+def test_swin_takes_an_odd_stage_3(fuse, channels):
+    backbone = create_model("st-faster-rcnn", 1, fuse=fuse).backbone
+    assert backbone(torch.rand(1, 3, 80, 176))["0"].shape == (1, channels, 5, 11)
+
+
+def test_a_failed_download_says_what_to_do(monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    with pytest.raises(UserError, match=r"timm/resnet50\.tv_in1k \(no route\).*--weights none"):
+        create_model("faster-rcnn-r50", 1, pretrained=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "hub_name", "ours", "theirs"),
+    [
+        ("attention-faster-rcnn", "resnet50.tv_in1k", "body.layer4.2.conv3", "layer4.2.conv3"),
+        ("faster-rcnn-vgg16", "vgg16.tv_in1k", "features.28", "features.28"),
+        (
+            "st-faster-rcnn",
+            "swin_tiny_patch4_window7_224.ms_in1k",
+            "body.layers_3.blocks.1.mlp.fc2",
+            "layers.3.blocks.1.mlp.fc2",
+        ),
+    ],
+)
+def test_the_hub_weights_load(name, hub_name, ours, theirs):
+    backbone = create_model(name, 1, pretrained=True).backbone
+    expected = timm.create_model(hub_name, pretrained=True).get_submodule(theirs).weight
+    assert torch.equal(backbone.get_submodule(ours).weight, expected)

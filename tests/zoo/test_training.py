@@ -1,0 +1,278 @@
+import csv
+import errno
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from detectors import checkpoint, create_model, load
+from detectors.data.demo import write_scenes
+from detectors.data.sources import open_dataset
+from detectors.errors import UserError
+from detectors.models.yolox import Yolox
+from detectors.recipes import Recipe
+from detectors.training import pace
+from detectors.training.optimizers import Muon, orthogonalised
+from detectors.training.settings import Settings
+from detectors.training.start import starting_model
+from tests.zoo.support import run, write_yolo
+from tools.native import ROOT
+
+FLAGS = [
+    "--model=saf-yolox-nano",
+    "--image-size=64",
+    "--batch-size=4",
+    "--epochs=4",
+    "--device=cpu",
+]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """As in the processes started here: the thread count changes the order of sums."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    write_scenes(folder := tmp_path_factory.mktemp("data"), train=10, val=3)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    assert run("train", data, "--out", out := tmp_path_factory.mktemp("run"), *FLAGS) is None
+    return out
+
+
+def weights(folder):
+    return safetensors.torch.load_file(folder / "last.safetensors")
+
+
+def log(folder, *columns):
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    return [[float(row[column]) for column in columns] for row in rows]
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+    assert log(first, "epoch", "loss", "ap", "m") == log(second, "epoch", "loss", "ap", "m")
+
+
+def test_a_run_leaves_its_files_and_is_not_overwritten(data, unbroken, capsys):
+    files = {path.name: path.read_bytes() for path in unbroken.iterdir()}
+    assert set(files) == {
+        "best.safetensors",
+        "last.safetensors",
+        "resume.pt",
+        "metrics.csv",
+        "curves.png",
+    }
+    assert "already holds a run" in run("train", data, "--out", unbroken, *FLAGS)
+    assert run("train", data, "--out", unbroken, "--resume") is None
+    assert "already finished" in capsys.readouterr().err
+    assert files == {path.name: path.read_bytes() for path in unbroken.iterdir()}
+
+
+def test_resuming_names_what_differs(data, unbroken, tmp_path):
+    message = run(
+        "train", data, "--out", unbroken, "--resume", "--epochs=9", "--set=m=12", "--seed=0"
+    )
+    assert message.endswith("--epochs is 9, but was 4; --set is {'m': 12}, but was not given")
+    assert "data has other" in run("train", write_yolo(tmp_path), "--out", unbroken, "--resume")
+
+
+def test_killed_at_random_moments_it_ends_as_an_unbroken_run(data, unbroken, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "detectors",
+        "train",
+        data,
+        "--out",
+        tmp_path,
+        "--resume",
+        *FLAGS,
+    ]
+    moments = random.Random(0)
+    for watched in ("last.safetensors", ".partial-resume.pt"):
+        with subprocess.Popen(command, cwd=ROOT, env=ONE_THREAD) as process:
+            while not (tmp_path / watched).exists() and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(moments.uniform(0, 0.5) if watched.startswith("last") else 0)
+            process.kill()
+        assert load(tmp_path / "last.safetensors").class_names == ["cargo", "boat"]
+    assert run("train", data, "--out", tmp_path, "--resume") is None
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_full_disk_at_any_file_loses_nothing(data, unbroken, tmp_path, monkeypatch):
+    write_bytes = Path.write_bytes
+    for name, spared in (("last.safetensors", 1), ("resume.pt", 1), ("metrics.csv", 0)):
+        outcomes = iter([True] * spared)
+
+        def filling_up(path, content, name=name, outcomes=outcomes):
+            if path.name.endswith(name) and not next(outcomes, False):
+                write_bytes(path, content[:20])
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write_bytes(path, content)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "write_bytes", filling_up)
+            message = run("train", data, "--out", tmp_path, "--resume", "--workers=0", *FLAGS)
+        assert message == f"error: {tmp_path / name}: No space left on device"
+        assert load(tmp_path / "last.safetensors").image_size == 64
+        assert not list(tmp_path.glob(".*"))
+    assert run("train", data, "--out", tmp_path, "--resume") is None
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_two_processes_agree_and_score_as_one(data, tmp_path, capsys):
+    script = Path(__file__).with_name("train_each_rank.py")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    environment = ONE_THREAD | {"PYTHONPATH": str(ROOT)}
+    subprocess.run(
+        [*launch, "--local-addr=127.0.0.1", script, data, tmp_path], env=environment, check=True
+    )
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert run("eval", tmp_path / "last.safetensors", data, "--json") is None
+    alone = json.loads(capsys.readouterr().out)
+    assert alone["ap50"] > 0
+    assert log(tmp_path, "ap", "ap50")[-1] == pytest.approx([alone["ap"], alone["ap50"]], abs=1e-4)
+
+
+def test_a_loss_that_stays_non_finite_stops_the_run(data, tmp_path, monkeypatch):
+    losses = Yolox.losses
+
+    def failing_late(model, *batch):
+        return {
+            k: v * (torch.nan if model.finishing else 1) for k, v in losses(model, *batch).items()
+        }
+
+    monkeypatch.setattr(Yolox, "losses", failing_late)
+    assert "no longer finite" in run("train", data, "--out", tmp_path, *FLAGS, "--epochs=5")
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_a_timed_schedule_ends_in_time_on_a_made_up_clock(monkeypatch):
+    now = [5.0]
+    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
+    timed, seen = pace.Pace(None, 100, origin=0), [0]
+    while timed.progress < 1:
+        now[0] += 0.5
+        timed.advance(0.5, validation_batches=8)
+        seen.append(timed.progress)
+        if timed.steps % 10 == 0 and timed.progress < 1 and timed.report_is_due():
+            now[0] += 2
+            timed.add_report(2)
+    assert 95 <= now[0] + 2 <= 100
+    assert 0 < np.diff(seen).min() < np.diff(seen).max() < 0.02
+    assert timed.reporting_seconds <= 0.05 * 100 + 2
+
+
+def test_the_rate_warms_up_and_then_falls():
+    cosine, steps = Recipe(warm_up=0.2, final_lr=0.1), Recipe(warm_up=0, drops=(0.5, 0.75))
+    assert [cosine.lr_factor(p) for p in (0.1, 0.2, 0.6, 1)] == pytest.approx([0.5, 1, 0.55, 0.1])
+    assert [steps.lr_factor(p) for p in (0, 0.5, 0.9)] == pytest.approx([1, 0.1, 0.01])
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 20), (2, 20, 8)])
+def test_orthogonalising_keeps_the_singular_vectors(shape):
+    torch.manual_seed(0)
+    u, _, v_t = torch.linalg.svd(matrices := torch.randn(shape), full_matrices=False)
+    core = u.mT @ orthogonalised(matrices) @ v_t.mT
+    assert (core - torch.eye(8)).abs().max() < 0.35
+
+
+def test_muon_takes_the_steps_of_torchs_own():
+    torch.manual_seed(0)
+    ours = torch.nn.Parameter(torch.randn(8, 5, 2, 2))
+    theirs, start = torch.nn.Parameter(ours.detach().flatten(1).clone()), ours.detach().clone()
+    optimizers = [
+        Muon([{"params": [ours], "orthogonal": True}], lr=0.1, betas=(0.9, 0.99), weight_decay=0.1),
+        torch.optim.Muon([theirs], 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for gradient in torch.randn(3, 8, 5, 2, 2):
+        ours.grad, theirs.grad = gradient.clone(), gradient.flatten(1)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours.flatten(1) - theirs).norm() < 0.05 * (ours - start).norm()
+
+
+def started(data, weights, model="saf-yolox-nano"):
+    settings = Settings(model, image_size=64, seed=1, weights=str(weights))
+    return starting_model(settings, open_dataset(data))
+
+
+def test_weights_keep_their_classes_by_name_or_lose_only_the_class_outputs(
+    unbroken, tmp_path, capsys
+):
+    path, saved = unbroken / "last.safetensors", weights(unbroken)
+    scenes = {split: {"a": [("boat", 1, 1, 20, 20)]} for split in ("train", "val")}
+    same = started(write_yolo(tmp_path / "same", scenes, ["boat", "cargo"]), path)
+    assert (same.class_names, same.options) == (["cargo", "boat"], load(path).options)
+    torch.testing.assert_close(dict(same.state_dict()), saved)
+    other = started(write_yolo(tmp_path / "other", scenes, ["boat", "ship"]), path).state_dict()
+    changed = {key for key in saved if not torch.equal(saved[key], other[key])}
+    class_outputs = {key for key in saved if ".cls_pred." in key}
+    assert {key for key in class_outputs if key.endswith("weight")} <= changed <= class_outputs
+    assert "class outputs start afresh" in capsys.readouterr().err
+
+
+def test_an_official_checkpoint_loads_and_a_booby_trapped_one_does_not(data, tmp_path):
+    official = create_model("yolox-nano", 80).state_dict()
+    torch.save({"model": official, "best_ap": np.float64(0.25)}, path := tmp_path / "yolox.pth")
+    key = "head.stems.2.conv.weight"
+    assert torch.equal(started(data, path).state_dict()[key], official[key])
+    with pytest.raises(UserError, match="does not fit yolox-tiny"):
+        started(data, path, "yolox-tiny")
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    torch.save({"model": Trap()}, path)
+    with pytest.raises(UserError, match="not safe"):
+        started(data, path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_newer_or_damaged_checkpoint_is_explained(unbroken, tmp_path):
+    metadata = checkpoint.describe(load(unbroken / "last.safetensors")) | {"format_version": "2"}
+    safetensors.torch.save_file(weights(unbroken), path := tmp_path / "a.safetensors", metadata)
+    with pytest.raises(UserError, match=r"format version 2.*upgrade"):
+        load(path)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(UserError, match="not a whole safetensors file"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--minutes=1"], "--epochs or --minutes, not both"),
+        (["--lr=nan"], "--lr must be a number"),
+        (["--device=cuda:99"], "--device must be cpu"),
+        (["--set=enhance"], "--set takes option=value"),
+        (["--set=rule=atss"], "rule must be one of"),
+        (["--weights=gone.pth"], "gone.pth: No such file"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_run(data, tmp_path, flags, message):
+    error = run("train", data, "--out", tmp_path / "run", *FLAGS, *flags)
+    assert message in error
+    assert "\n" not in error
+    assert not (tmp_path / "run").exists()
