@@ -10,6 +10,9 @@ demo: .venv/installed
 	$(BIN)/python -m tools.native
 	$(BIN)/python -m fracconv
 	$(BIN)/python -m benchmarks --quick
+	rm -rf results/demo
+	$(BIN)/python -m detectors train demo --model saf-yolox-nano --minutes 1.5 --out results/demo
+	$(BIN)/python -m detectors predict results/demo/best.safetensors demo --out results/demo/found
 
 test: lint build
 	$(BIN)/python -m tests.emulator.build

@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, harness, report, simam
+from benchmarks import assign, conv, harness, report, simam, zoo
 
 OPS = {"conv": conv.cases, "simam": simam.cases, "assign": assign.cases}
+SUITES = {**OPS, "zoo": zoo.cases}
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -16,7 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", description="Race fracconv against the alternatives."
     )
-    parser.add_argument("op", nargs="?", choices=list(OPS), help="default: all")
+    parser.add_argument("op", nargs="?", choices=list(SUITES), help="default: the three ops")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
         "--dtype", choices=DTYPES, help="default: float32, and on a GPU bfloat16 too"
@@ -62,10 +63,11 @@ def main() -> None:
         with console.status(op, refresh_per_second=1) as status:
             for dtype in dtypes:
                 torch.manual_seed(0)
-                for case in OPS[op](device, dtype, arguments.quick):
+                for case in SUITES[op](device, dtype, arguments.quick):
                     status.update(f"{op}: {case.shape}, {case.mode}")
                     harness.check(case)
-                    for graphs in [] if arguments.check_only else [False, True][: 1 + on_gpu]:
+                    modes = [False, True][: 1 + (on_gpu and op in OPS)]
+                    for graphs in [] if arguments.check_only else modes:
                         races.append(harness.race(case, device, dtype, seconds, graphs))
         console.print(f"{op}: every alternative gave the same results as fracconv.")
         report.print_tables(races[first:], console)

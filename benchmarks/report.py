@@ -46,10 +46,19 @@ def _grouped(races: list[Race]) -> dict[str, list[Race]]:
     return groups
 
 
+def _peers(group: list[Race]) -> dict[str, list[float]]:
+    """Each alternative, with our speed-up in the races that it ran."""
+    peers = defaultdict(list)
+    for race in group:
+        for peer, ratio in race.speedups().items():
+            peers[peer].append(ratio)
+    return peers
+
+
 def print_tables(races: list[Race], console: Console) -> None:
     for title, group in _grouped(races).items():
         speedups = [race.speedups() for race in group]
-        peers, unit = list(speedups[0]), group[0].unit
+        peers, unit = _peers(group), group[0].unit
         table = Table(
             "shape",
             title=f"{title}: speed-up over each alternative",
@@ -66,13 +75,13 @@ def print_tables(races: list[Race], console: Console) -> None:
                 f"{(ours.quartiles_ms[1] - ours.quartiles_ms[0]) / ours.median_ms:.0%}",
                 f"{race.work / ours.median_ms * 1e3:.4g}" if unit else "",
                 "" if ours.peak_mb is None else f"{ours.peak_mb:.1f}",
-                *(f"{ratios[peer]:.2f}x" for peer in peers),
+                *(f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in peers),
             )
         for label, summary in (("geometric mean", statistics.geometric_mean), ("lowest", min)):
             table.add_row(
                 label,
                 *[""] * 4,
-                *(f"{summary([row[peer] for row in speedups]):.2f}x" for peer in peers),
+                *(f"{summary(ratios):.2f}x" for ratios in peers.values()),
                 style="bold",
             )
         console.print(table)
@@ -86,9 +95,9 @@ def save_json(races: list[Race], facts: dict[str, str], path: Path) -> None:
 def save_plot(races: list[Race], facts: dict[str, str], path: Path) -> None:
     """A row for each comparison, with a dot for each shape and a bar to their geometric mean."""
     rows = {
-        f"{title} / {peer}": [race.speedups()[peer] for race in group]
+        f"{title} / {peer}": ratios
         for title, group in _grouped(races).items()
-        for peer in group[0].speedups()
+        for peer, ratios in _peers(group).items()
     }
     figure = Figure(figsize=(10, 1.2 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()

@@ -1,11 +1,14 @@
 """The fracconv-detect command, also `python -m detectors`."""
 
+import io
 import sys
 import time
 
 
 def main() -> None:
     started = time.monotonic()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every script.
     try:
         from detectors.cli import run
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, harness, report, simam
+from benchmarks import assign, conv, harness, report, simam, zoo
 from benchmarks.harness import OURS, Case, Contender, Race, Timing
 
 CPU = torch.device("cpu")
@@ -59,3 +59,10 @@ def test_the_fastest_route_counts():
     assert Race("op", "shape", "forward", "float32", False, 0, "", timings).speedups() == {
         "peer": 2.5
     }
+
+
+def test_the_zoos_kernels_agree_with_the_fallback():
+    cases = list(zoo.cases(CPU, torch.float32, quick=True))
+    for case in cases:
+        harness.check(case)
+    assert [one.name for one in cases[1].contenders] == [OURS, "baseline", "fallback", "assignment"]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,14 @@ def clean_name(name: object) -> str:
     return unicodedata.normalize("NFC", str(name).strip())
 
 
+def class_name(name: object, where: str) -> str:
+    """One line of text: colour codes and other control characters would act on a terminal."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", "" if name is None else str(name))
+    if not (text := clean_name(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", text))):
+        raise UserError(f"{where}: the class has no name")
+    return text
+
+
 def number(value: object, where: str) -> float:
     try:
         result = float(value)  # type: ignore[arg-type]
@@ -61,6 +70,8 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 def assemble(
     format: str, classes: Sequence[str], splits: Mapping[str, Sequence[Annotation]]
 ) -> Dataset:
+    if "train" in splits and not splits["train"]:
+        raise UserError("the train split lists no images")
     dataset = Dataset(format, list(classes), {})
     labels = {name: label for label, name in enumerate(classes)}
     with progress_bar() as bar:

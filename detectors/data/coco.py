@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from detectors.data.annotations import Annotation, Box, assemble, clean_name, number
+from detectors.data.annotations import Annotation, Box, assemble, class_name, clean_name, number
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.record import Dataset, Kind, split_called
 from detectors.errors import UserError
@@ -131,7 +131,7 @@ def _annotations(
 ) -> list[Annotation]:
     names: dict[str, str] = {}
     for category in categories:
-        name = clean_name(category["name"])
+        name = category["name"] = class_name(category["name"], f"{path}, category {category['id']}")
         if names.setdefault(_id(category["id"]), name) != name:
             raise UserError(f"{path}: two categories have the id {category['id']}")
     by_id: dict[str, Annotation] = {}
@@ -169,6 +169,6 @@ def _classes(
     categories: Sequence[dict[str, Any]], splits: dict[str, list[Annotation]]
 ) -> list[str]:
     used = {box.name for split in splits.values() for one in split for box in one.boxes}
-    pairs = [(clean_name(one["name"]), clean_name(one.get("supercategory"))) for one in categories]
+    pairs = [(one["name"], clean_name(one.get("supercategory"))) for one in categories]
     parents = {parent for name, parent in pairs if parent != name} - used
     return list(dict.fromkeys(name for name, _ in pairs if name not in parents))

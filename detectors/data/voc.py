@@ -6,7 +6,15 @@ from xml.etree.ElementTree import Element
 
 from defusedxml import ElementTree
 
-from detectors.data.annotations import Annotation, Box, assemble, clean_name, number, read_lines
+from detectors.data.annotations import (
+    Annotation,
+    Box,
+    assemble,
+    class_name,
+    clean_name,
+    number,
+    read_lines,
+)
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.record import Dataset, Kind, split_called
 from detectors.errors import UserError
@@ -99,7 +107,8 @@ def _listed(lists: Sequence[Path], annotations: dict[str, Annotation]) -> dict[s
                 raise UserError(f"{path}, line {index}: the image {line} is missing")
             keys.append(key)
     both, validation = chosen.pop("trainval", []), set(chosen.get("val", []))
-    chosen["train"] = chosen.get("train") or [key for key in both if key not in validation]
+    if both and not chosen.get("train"):
+        chosen["train"] = [key for key in both if key not in validation]
     return {split: list(dict.fromkeys(keys)) for split, keys in chosen.items()}
 
 
@@ -109,7 +118,7 @@ def _by_folder(annotations: dict[str, Annotation]) -> dict[str, list[str]]:
     for key in annotations:
         split = next(filter(None, map(split_called, key.split("/")[:-1])), None)
         (chosen.setdefault(split, []) if split else loose).append(key)
-    return {"train": loose} | chosen
+    return {"train": loose} | chosen if loose else chosen
 
 
 def _parse(path: Path) -> Element:
@@ -134,8 +143,7 @@ def _boxes(tree: Element, path: Path) -> list[Box]:
     boxes = []
     for index, item in enumerate(tree.iterfind("object"), 1):
         where = f"{path}, object {index}"
-        if not (name := clean_name(item.findtext("name", ""))):
-            raise UserError(f"{where}: it has no <name>")
+        name = class_name(item.findtext("name"), where)
         x1, y1, x2, y2 = (
             number(item.findtext(f"bndbox/{tag}"), f"{where}, <{tag}>") for tag in _CORNERS
         )

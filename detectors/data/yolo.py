@@ -7,7 +7,15 @@ from typing import Any
 
 import yaml
 
-from detectors.data.annotations import Annotation, Box, assemble, clean_name, number, read_lines
+from detectors.data.annotations import (
+    Annotation,
+    Box,
+    assemble,
+    class_name,
+    clean_name,
+    number,
+    read_lines,
+)
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.record import Dataset, split_called
 from detectors.errors import UserError
@@ -71,7 +79,10 @@ def _class_names(config: dict[str, Any], path: Path) -> dict[float, str]:
             raise UserError(f"{path} must list the classes under names")
         names = [line for _, line in read_lines(found)]
     pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    numbered = {number(key, f"{path}, names"): clean_name(name) for key, name in pairs}
+    numbered = {
+        number(key, f"{path}, names"): class_name(name, f"{path}, class {key}")
+        for key, name in pairs
+    }
     return dict(sorted(numbered.items()))
 
 

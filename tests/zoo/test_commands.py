@@ -201,7 +201,8 @@ def test_models_lists_every_name_with_its_size(capsys):
 
 def test_help_needs_no_torch_and_a_missing_extra_is_explained():
     def without(module):
-        code = f"import sys; sys.modules[{module!r}] = None; from detectors.__main__ import main; main()"
+        code = f"import sys; sys.modules[{module!r}] = None; "
+        code += "from detectors.__main__ import main; main()"
         return subprocess.run(
             [sys.executable, "-c", code, "--help"], cwd=ROOT, capture_output=True, text=True
         )

@@ -188,6 +188,12 @@ def test_coco_never_takes_another_splits_picture_of_the_same_name(tmp_path):
         open_dataset(tmp_path)
 
 
+def test_control_characters_in_a_name_are_no_part_of_it(tmp_path):
+    name = "\x1b[32mboat\x1b[0m\0"
+    edit_json(write_coco(tmp_path) / TRAIN_JSON, lambda c: c["categories"][0].update(name=name))
+    assert open_dataset(tmp_path).classes == CLASSES
+
+
 def test_a_coco_crowd_is_marked(tmp_path):
     edit_json(write_coco(tmp_path) / TRAIN_JSON, lambda c: c["annotations"][1].update(iscrowd=1))
     assert open_dataset(tmp_path).splits["train"][0].kinds.tolist() == [Kind.ORDINARY, Kind.CROWD]
@@ -208,6 +214,13 @@ def test_a_coco_crowd_is_marked(tmp_path):
         ("voc", "Annotations/d.xml", '<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "Entities"),
         ("voc", "Annotations/d.xml", voc_xml([], (200, 160)), "declares 200 x 160.* 100 x 80"),
         ("voc", "Annotations/d.xml", voc_xml([("a", "x", 1, 2, 3)]), "object 1, <xmin>"),
+        (
+            "voc",
+            "Annotations/d.xml",
+            voc_xml([(" ", 0, 1, 2, 3)]),
+            "object 1: the class has no name",
+        ),
+        ("voc", "ImageSets/Main/train.txt", "", "train split lists no images"),
         ("voc", "ImageSets/Main/val.txt", "d\ngone", r"val\.txt, line 2: the image gone"),
         ("coco", TRAIN_JSON, '{"images":\n[', r"2017\.json, line 2: broken JSON"),
         ("coco", TRAIN_JSON, b'{"a": "\xe9"}', "line 1: not UTF-8"),

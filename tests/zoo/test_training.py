@@ -53,7 +53,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
-    assert run("train", data, "--out", out := tmp_path_factory.mktemp("run"), *FLAGS) is None
+    out = tmp_path_factory.mktemp("run")
+    assert run("train", data, "--out", out, *FLAGS) is None
     return out
 
 
@@ -217,6 +218,7 @@ def started(data, weights, model="saf-yolox-nano"):
     return starting_model(settings, open_dataset(data))
 
 
+@pytest.mark.filterwarnings("ignore:Stride")
 def test_weights_keep_their_classes_by_name_or_lose_only_the_class_outputs(
     unbroken, tmp_path, capsys
 ):

@@ -1,0 +1,98 @@
+"""Every detector against its baseline: inference, and a training step without the optimiser."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+from benchmarks.harness import OURS, Case, Contender, Results, close_to
+from benchmarks.scenes import make_scene
+from fracconv import dynamic_k_assign, use_reference
+
+# Each model, and what it races: names in the zoo, with options.
+RIVALS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
+    **{f"saf-yolox-{s}": {"baseline": (f"yolox-{s}", {})} for s in ("nano", "tiny", "s")},
+    "ms-yolov3": {"baseline": ("yolov3", {}), "no DCA": ("ms-yolov3", {"fusion": "concat"})},
+    "yolov3-spp-simam": {"baseline": ("yolov3-spp", {})},
+    "faster-rcnn-r50": {},
+    "attention-faster-rcnn": {"baseline": ("faster-rcnn-r50", {})},
+    "st-faster-rcnn": {"baseline": ("faster-rcnn-vgg16", {})},
+}
+CLASSES, BOXES = 6, 5
+
+
+def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Case]:
+    for name in list(RIVALS)[: 1 if quick else None]:
+        for training in (False, True):
+            yield _case(name, training, device, dtype)
+
+
+def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -> Case:
+    # Imported here, since the operators' benchmarks run without the detectors extra.
+    from detectors.hardware import reuse_freed_memory
+    from detectors.predictor import for_inference
+    from detectors.registry import create_model
+
+    reuse_freed_memory()
+    on_gpu = device.type == "cuda"
+    size, batch = 640 if on_gpu else 320, (8 if on_gpu else 1) * (1 if "rcnn" in name else 2)
+    images = torch.rand(batch, size, size, 3, device=device).permute(0, 3, 1, 2)
+    strides = (8, 8, 16, 16, 32, 32, 32, 32)
+    scene = make_scene(batch, BOXES, CLASSES, (size, size), strides, device=device)
+    targets = [
+        {"boxes": boxes.clamp(0, size), "labels": labels}
+        for boxes, labels in zip(scene.gt_boxes, scene.gt_labels, strict=True)
+    ]
+
+    def built(name: str, options: dict[str, Any]) -> nn.Module:
+        model = create_model(name, CLASSES, **options)
+        return model if training else for_inference(model)
+
+    def runner(model: nn.Module, truth: list[dict[str, Tensor]] = targets) -> Callable[[], Results]:
+        model.to(device, memory_format=torch.channels_last).train(training)  # type: ignore[call-overload]
+
+        def run() -> Results:
+            with (
+                torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+                torch.set_grad_enabled(training),
+            ):
+                output = model(images, truth if training else None)
+            if not training:
+                return [found["scores"].sum() for found in output]
+            total = torch.stack(list(output.values())).sum()
+            total.backward()
+            model.zero_grad()
+            return [total.detach()]
+
+        return run
+
+    def rival(label: str, run: Callable[[], Results]) -> Contender:
+        return Contender(label, run, yardstick=True, capturable=False)
+
+    ours = runner(built(name, {}))
+    contenders = [Contender(OURS, ours, capturable=False)]
+    contenders += [rival(label, runner(built(*other))) for label, other in RIVALS[name].items()]
+    if "yolox" in name:
+
+        def on_fallback() -> Results:
+            with use_reference():
+                return ours()
+
+        contenders.append(Contender("fallback", on_fallback, capturable=False))
+        if training:
+            contenders.append(
+                rival("assignment", lambda: dynamic_k_assign(*scene, keep_fraction=1 / 3))
+            )
+    if name == "faster-rcnn-r50":
+        backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None)
+        peer = FasterRCNN(backbone, CLASSES + 1, min_size=size, max_size=size)
+        # The same weights give the same proposals, and so the same work.
+        peer.load_state_dict((model := built(name, {})).state_dict())
+        shifted = [one | {"labels": one["labels"] + 1} for one in targets]
+        contenders = [Contender(OURS, runner(model), capturable=False)]
+        contenders.append(rival("torchvision", runner(peer, shifted)))
+    mode = "training step" if training else "inference"
+    return Case("zoo", f"{name}, {batch} x {size}²", mode, contenders, close_to(0.05))
