@@ -7,11 +7,13 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Augmentation:
-    mosaic_until: float = 0.8  # The share of the run with mosaic and mixup.
+    mosaic_until: float = 0.9  # The share of the run with mosaic and mixup.
+    mosaic_cell: float = 0.2  # The least side of a mosaic's cell, as a share of the whole.
+    whole_pictures: float = 0.125  # The share that stays out of mosaics all the same.
     mixup: float = 0.0  # A probability.
     zoom: float = 1.4  # Pictures grow or shrink by up to this factor,
     final_zoom: float = 1.15  # and by this once mosaic has stopped.
-    seek_boxes: float = 0.5  # The probability that a crop is placed over a box.
+    seek_boxes: float = 0.85  # The probability that a crop is placed over a box.
     rotation: float = 0.0  # Degrees.
     shear: float = 0.0
     quarter_turns: bool = False
@@ -33,6 +35,7 @@ class Recipe:
     final_lr: float = 0.02  # The cosine ends at this share of the rate,
     drops: tuple[float, ...] = ()  # unless the rate drops tenfold at these points instead.
     averaging: bool = True
+    settle_norms: bool = True  # BatchNorm keeps its statistics once mosaic stops.
     epochs: int = 50
     steps: int | None = None  # In place of epochs.
     image_size: int | None = None  # None follows the data, up to 640.
@@ -58,16 +61,31 @@ YOLOX = Recipe(
     weight_decay=1e-4,
     max_gradient_norm=math.inf,
     final_lr=0.01,
+    settle_norms=False,
     epochs=100,
     image_size=640,
     augmentation=Augmentation(
-        mosaic_until=0.85, mixup=1, zoom=2, final_zoom=1, seek_boxes=0, rotation=10, shear=2
+        mosaic_until=0.85,
+        mosaic_cell=0.5,
+        whole_pictures=0,
+        mixup=1,
+        zoom=2,
+        final_zoom=1,
+        seek_boxes=0,
+        rotation=10,
+        shear=2,
     ),
 )
-SAF_YOLOX = replace(YOLOX, options={"rule": "mmdet"})
+SAF_YOLOX = replace(YOLOX, options={"rule": "mmdet", "spatial": "per_channel", "min_field": 1})
 
 _PLAIN = Augmentation(mosaic_until=0, final_zoom=1, seek_boxes=0)
-_SGD = Recipe(optimizer="sgd", max_gradient_norm=math.inf, averaging=False, augmentation=_PLAIN)
+_SGD = Recipe(
+    optimizer="sgd",
+    max_gradient_norm=math.inf,
+    averaging=False,
+    settle_norms=False,
+    augmentation=_PLAIN,
+)
 
 MS_YOLOV3 = replace(
     _SGD,
@@ -91,7 +109,9 @@ YOLOV3_SPP = replace(
     epochs=273,
     image_size=512,
     averaging=True,
-    augmentation=Augmentation(mosaic_until=1, zoom=1, seek_boxes=0),
+    augmentation=Augmentation(
+        mosaic_until=1, mosaic_cell=0.5, whole_pictures=0, zoom=1, seek_boxes=0
+    ),
 )
 ATTENTION_RCNN = replace(
     _SGD,

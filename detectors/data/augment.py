@@ -1,6 +1,7 @@
 """Random changes to pictures, which their boxes follow."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import cv2
@@ -13,6 +14,9 @@ from detectors.recipes import Augmentation
 
 # A box that a crop leaves less of than this is no longer an object to find.
 MIN_VISIBLE = 0.3
+# A mosaic's cell is this many times as wide as the box that it is for.
+_ROOM = 1.4
+Cell = Sequence[int]  # Left, top, right, bottom.
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -22,79 +26,116 @@ class Picture(NamedTuple):
     labels: np.ndarray
 
 
+class Piece(NamedTuple):
+    """A picture on its way into a square."""
+
+    picture: Picture
+    scale: float
+    sought: np.ndarray | None  # The box that its crop is placed over.
+
+
 def augmented(
-    pictures: Sequence[Picture], size: int, settings: Augmentation, mosaic: bool, random: Generator
+    pictures: Sequence[Picture],
+    fillers: Sequence[Picture],
+    size: int,
+    settings: Augmentation,
+    random: Generator,
 ) -> list[Picture]:
-    """A square for each picture. Mosaics draw on the same batch, so each file is decoded once."""
-    squares = []
-    for index, picture in enumerate(pictures):
-        if mosaic:
-            others = [pictures[(index + step) % len(pictures)] for step in range(4)]
-            square = mosaic_of([others[i] for i in random.permutation(4)], size, settings, random)
+    """A square for each of `pictures`. With `fillers`, each is a mosaic that draws on those too."""
+    squares, supply = [], itertools.cycle(fillers)
+    for picture in pictures:
+        if fillers and random.random() >= settings.whole_pictures:
+            square = mosaic(itertools.chain([picture], supply), size, settings, random)
         else:
-            cell = 0, 0, size, size
-            square = _collage([picture], [cell], size, settings.final_zoom, settings, random)
-        if (settings.rotation or settings.shear) and (mosaic or not settings.mosaic_until):
+            piece = _piece(picture, size, settings.final_zoom, settings, random)
+            square = _collage([piece], [(0, 0, size, size)], size, settings.colour, random)
+        if (settings.rotation or settings.shear) and (fillers or not settings.mosaic_until):
             square = tilted(square, settings, random)
         if settings.quarter_turns and random.random() < 0.5:
-            square = transposed(square)
-            square = mirrored(square, axis=1)
+            square = mirrored(transposed(square), axis=1)
         if settings.quarter_turns and random.random() < 0.5:
             square = mirrored(mirrored(square, axis=0), axis=1)
         squares.append(square)
+    mixing = settings.mixup if fillers else 0
     return [
-        blended(square, squares[index - 1])
-        if mosaic and random.random() < settings.mixup
-        else square
+        blended(square, squares[index - 1]) if random.random() < mixing else square
         for index, square in enumerate(squares)
     ]
 
 
-def mosaic_of(
-    pictures: Sequence[Picture], size: int, settings: Augmentation, random: Generator
+def mosaic(
+    pictures: Iterator[Picture], size: int, settings: Augmentation, random: Generator
 ) -> Picture:
-    x, y = (int(side) for side in random.integers(size // 4, size - size // 4, 2))
-    cells = [(0, 0, x, y), (x, 0, size, y), (0, y, x, size), (x, y, size, size)]
-    return _collage(pictures, cells, size, settings.zoom, settings, random)
+    """As many crops as fit, each with room for its box: small objects give many, large ones few."""
+    pieces: list[tuple[float, Piece]] = []
+    while sum(area for area, _ in pieces) < size**2:
+        piece = _piece(next(pictures), size, settings.zoom, settings, random)
+        extent = 0 if piece.sought is None else max(piece.sought[2:] - piece.sought[:2])
+        side = max(_ROOM * extent * piece.scale, settings.mosaic_cell * size)
+        pieces.append((min(side, size) ** 2 * random.uniform(1, 1.3), piece))
+    pieces.sort(key=lambda pair: -pair[0])
+    cells = divided((0, 0, size, size), [area for area, _ in pieces], random)
+    return _collage([piece for _, piece in pieces], cells, size, settings.colour, random)
+
+
+def divided(cell: Cell, areas: Sequence[float], random: Generator) -> list[Cell]:
+    """Cuts a rectangle into near-square cells, in proportion to `areas`."""
+    if len(areas) == 1:
+        return [cell]
+    shares = np.cumsum(areas)[:-1] / sum(areas)
+    count = int(np.abs(shares - 0.5).argmin()) + 1
+    axis = int(cell[3] - cell[1] + random.uniform(-1, 1) > cell[2] - cell[0])
+    swap = random.random() < 0.5
+    share = 1 - shares[count - 1] if swap else shares[count - 1]
+    before, after = list(cell), list(cell)
+    before[axis + 2] = after[axis] = round(cell[axis] + share * (cell[axis + 2] - cell[axis]))
+    first, second = (after, before) if swap else (before, after)
+    return divided(first, areas[:count], random) + divided(second, areas[count:], random)
+
+
+def _piece(
+    picture: Picture, size: int, zoom: float, settings: Augmentation, random: Generator
+) -> Piece:
+    scale = size / max(picture.pixels.shape[:2]) * zoom ** random.uniform(-1, 1)
+    seek = len(picture.boxes) and random.random() < settings.seek_boxes
+    return Piece(
+        picture, scale, picture.boxes[random.integers(len(picture.boxes))] if seek else None
+    )
 
 
 def _collage(
-    pictures: Sequence[Picture],
-    cells: Sequence[tuple[int, int, int, int]],
-    size: int,
-    zoom: float,
-    settings: Augmentation,
-    random: Generator,
+    pieces: Sequence[Piece], cells: Sequence[Cell], size: int, colour: float, random: Generator
 ) -> Picture:
     canvas, boxes, labels = grey_square(size), [], []
-    for picture, (left, top, right, bottom) in zip(pictures, cells, strict=True):
-        scale = size / max(picture.pixels.shape[:2]) * zoom ** random.uniform(-1, 1)
-        piece = cropped(picture, scale, (right - left, bottom - top), settings.seek_boxes, random)
+    for piece, (left, top, right, bottom) in zip(pieces, cells, strict=True):
+        part = cropped(piece, (right - left, bottom - top), random)
         if random.random() < 0.5:
-            piece = mirrored(piece, axis=1)
-        height, width = piece.pixels.shape[:2]
-        canvas[top : top + height, left : left + width] = recoloured(
-            piece.pixels, settings.colour, random
-        )
-        boxes.append(piece.boxes + np.array([left, top] * 2))
-        labels.append(piece.labels)
+            part = mirrored(part, axis=1)
+        height, width = part.pixels.shape[:2]
+        canvas[top : top + height, left : left + width] = recoloured(part.pixels, colour, random)
+        boxes.append(part.boxes + np.array([left, top] * 2))
+        labels.append(part.labels)
     return Picture(canvas, np.concatenate(boxes).astype(np.float32), np.concatenate(labels))
 
 
-def cropped(
-    picture: Picture, scale: float, room: tuple[int, int], seek_boxes: float, random: Generator
-) -> Picture:
+def cropped(piece: Piece, room: tuple[int, int], random: Generator) -> Picture:
     """As much of the scaled picture as fits in `room`, from a random place."""
-    whole = np.array(picture.pixels.shape[1::-1])
-    window = np.clip(np.round(np.array(room) / scale), 1, whole).astype(int)
-    start = random.uniform(0, whole - window + 1)
-    if len(picture.boxes) and random.random() < seek_boxes:
-        box = picture.boxes[random.integers(len(picture.boxes))]
-        start = box[:2] + random.random(2) * (box[2:] - window - box[:2])
-    x, y = start = start.clip(0, whole - window).astype(int)
-    width, height = np.clip(np.round(window * scale), 1, room).astype(int)
-    pixels = resized(picture.pixels[y : y + window[1], x : x + window[0]], width, height)
-    boxes = (picture.boxes - np.tile(start, 2)) * np.tile((width, height) / window, 2)
+    picture, scale, sought = piece
+
+    def along(axis: int) -> tuple[int, int, int]:
+        whole = picture.pixels.shape[1 - axis]
+        window = max(min(round(room[axis] / scale), whole), 1)
+        low, high = (
+            (0, whole - window + 1)
+            if sought is None
+            else (sought[axis + 2] - window + 1, sought[axis])
+        )
+        start = int(min(max(low + random.random() * (high - low), 0), whole - window))
+        return start, window, max(min(round(window * scale), room[axis]), 1)
+
+    (x, across, width), (y, down, height) = along(0), along(1)
+    pixels = resized(picture.pixels[y : y + down, x : x + across], width, height)
+    boxes = (picture.boxes - np.array((x, y) * 2)) * np.array((width / across, height / down) * 2)
     return _visible(Picture(pixels, boxes, picture.labels))
 
 

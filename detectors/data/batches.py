@@ -12,6 +12,9 @@ from detectors.data.record import Kind, Sample
 from detectors.recipes import Augmentation
 from detectors.threads import ahead
 
+# How many more files are decoded for each mosaic. A batch's mosaics share them.
+_FILLERS = 2
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -36,7 +39,9 @@ class Batches:
             step, mosaic = job
             random = np.random.default_rng([self.seed, epoch, step + 1, self.rank])
             pictures = [self._picture(self.samples[index]) for index in rows[step]]
-            return augmented(pictures, self.image_size, self.augmentation, mosaic, random)
+            drawn = random.integers(len(self.samples), size=_FILLERS * len(pictures) * mosaic)
+            fillers = [self._picture(self.samples[index]) for index in drawn]
+            return augmented(pictures, fillers, self.image_size, self.augmentation, random)
 
         return ahead(batch, ((step, wants_mosaic(step)) for step in range(len(self))), self.workers)
 

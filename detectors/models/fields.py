@@ -18,6 +18,8 @@ _PAPER = ((1.5, 5.625), (2.375, 10.75))
 DEFAULT_FIELDS: Fields = (_PAPER, _PAPER, (*_PAPER, (3.0, 7.0), (3.0, 3.0)))
 BRANCHES = (2, 2, 4)
 SIZE_LIMITS = (0.075, 0.15)
+# Small objects are a cell or so wide, and three taps over a field near 1 read one pixel.
+MIN_FIELD = 3.0
 
 
 def checked_fields(fields: Any) -> Fields:
@@ -33,7 +35,8 @@ def checked_fields(fields: Any) -> Fields:
     ]
 
 
-def check_fitting(branches: Any, size_limits: Any) -> None:
+def check_fitting(branches: Any, size_limits: Any, min_field: Any) -> None:
+    number_in("min_field", min_field, 1)
     if branches != "auto":
         if not isinstance(branches, list | tuple) or len(branches) != 3:
             raise UserError(f"branches must be three counts or 'auto'; got {branches!r}")
@@ -56,12 +59,13 @@ def fit_fields(
     image_size: int,
     branches: Sequence[int] | str = BRANCHES,
     size_limits: Sequence[float] = SIZE_LIMITS,
+    min_field: float = MIN_FIELD,
 ) -> Fields:
     """Clusters the small, medium and large boxes, given as (width, height), for a level each.
 
     Our reading: a box's group is set by sqrt(area) / image_size against `size_limits`.
     """
-    check_fitting(branches, size_limits)
+    check_fitting(branches, size_limits, min_field)
     group = np.digitize(np.sqrt(sizes.prod(1)) / image_size, size_limits)
     groups = [sizes[group == level] for level in range(3)]
     counts = share_branches([*map(len, groups)]) if isinstance(branches, str) else branches
@@ -73,8 +77,8 @@ def fit_fields(
                 f"fall to it, too few for {count} branches.",
                 stacklevel=2,
             )
-            fields.append(list(default))
+            fields.append([(max(h, min_field), max(w, min_field)) for h, w in default])
         else:
-            cells = np.maximum(k_means(boxes, count) / stride, 1).round(3)
+            cells = np.maximum(k_means(boxes, count) / stride, min_field).round(3)
             fields.append([(height, width) for width, height in cells.tolist()])
     return fields

@@ -36,12 +36,13 @@ class Yolox(OneStageDetector):
 
     Args:
         enhance: Lets the backbone's maps steer the pyramid's.
+        spatial: Whether its map of positions is "shared" by the channels, or "per_channel".
         fields: Each level's list of (height, width), one a branch; None for YOLOX's head.
         prefilter: The share of predictions, by confidence, that may become positives. Our
             reading: it is off during warm-up, when confidence is noise.
         m: How many IoUs add up to a box's k, or "dynamic" to follow the validation score.
         rule: The assignment's rule.
-        branches, size_limits: How `fit_options` chooses fields.
+        branches, size_limits, min_field: How `fit_options` chooses fields.
     """
 
     strides = fitting.STRIDES
@@ -52,15 +53,17 @@ class Yolox(OneStageDetector):
         num_classes: int,
         size: str = "s",
         enhance: bool = True,
+        spatial: str = "shared",
         fields: fitting.Fields | None = fitting.DEFAULT_FIELDS,
         prefilter: float | None = 1 / 3,
         m: int | str = "dynamic",
         rule: str = "yolox",
         branches: Sequence[int] | str = fitting.BRANCHES,
         size_limits: Sequence[float] = fitting.SIZE_LIMITS,
+        min_field: float = fitting.MIN_FIELD,
     ) -> None:
         super().__init__(num_classes)
-        fitting.check_fitting(branches, size_limits)
+        fitting.check_fitting(branches, size_limits, min_field)
         base, separable = BASE_WIDTHS[one_of("size", size, BASE_WIDTHS)], size == "nano"
         self.rule = one_of("rule", rule, RULES)
         self.prefilter = 1.0 if prefilter is None else number_in("prefilter", prefilter, 1e-3, 1)
@@ -71,9 +74,12 @@ class Yolox(OneStageDetector):
             self.schedule = ConvergenceSchedule(m, m, m)
         self.warming_up = self.finishing = False
 
+        per_channel = one_of("spatial", spatial, ("shared", "per_channel")) == "per_channel"
         self.backbone = PathAggregation(base, separable)
         self.enhancements = nn.ModuleList(
-            Enhancement() for _ in self.strides if one_of("enhance", enhance, (True, False))
+            Enhancement(per_channel)
+            for _ in self.strides
+            if one_of("enhance", enhance, (True, False))
         )
         self.head = (
             DecoupledHead(4 * base, num_classes, separable)
@@ -140,8 +146,8 @@ class Yolox(OneStageDetector):
     ) -> dict[str, Any]:
         if options["fields"] is None:
             return {}
-        branches, size_limits = options["branches"], options["size_limits"]
-        return {"fields": fitting.fit_fields(sizes, image_size, branches, size_limits)}
+        choices = (options[name] for name in ("branches", "size_limits", "min_field"))
+        return {"fields": fitting.fit_fields(sizes, image_size, *choices)}
 
     def with_own_class_outputs(self, state: State) -> State:
         return state | {key: own for key, own in self.state_dict().items() if ".cls_pred" in key}

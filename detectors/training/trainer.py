@@ -154,9 +154,14 @@ class Trainer:
 
     def _step(self, batch: Sequence[Picture], update: bool) -> dict[str, torch.Tensor]:
         device, recipe, progress = self.accelerator.device, self.recipe, self.pace.progress
-        self.model.set_phase(
-            progress < recipe.warm_up, progress >= recipe.augmentation.mosaic_until
-        )
+        finishing = progress >= recipe.augmentation.mosaic_until
+        self.model.set_phase(progress < recipe.warm_up, finishing)
+        if finishing and recipe.settle_norms:
+            # Whole pictures have other statistics than mosaics, and the rate is by now too low for
+            # the weights to follow them.
+            for module in self.model.modules():
+                if isinstance(module, torch.nn.BatchNorm2d):
+                    module.eval()
         targets = [
             {
                 "boxes": torch.from_numpy(one.boxes).to(device, non_blocking=True),

@@ -1,5 +1,6 @@
 """Decoding, and boxes following their pixels. Rectangles are drawn in pure red."""
 
+import itertools
 import struct
 import zlib
 
@@ -90,7 +91,7 @@ def test_boxes_cover_their_pixels_and_nothing_else(seed, width, height, mosaic, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(augment, "MIN_VISIBLE", 0)
         squares = augment.augmented(
-            [picture] * 2, 96, settings, mosaic, np.random.default_rng(seed)
+            [picture] * 2, [picture] * mosaic, 96, settings, np.random.default_rng(seed)
         )
     for square in squares:
         red = square.pixels[..., 0].astype(int) - square.pixels[..., 1] > 45
@@ -109,6 +110,27 @@ def test_a_tilted_box_is_the_box_around_its_pixels(seed):
     picture = red_rectangle(120, 100, (20, 55, 70, 80))
     tilted = augment.tilted(picture, settings, np.random.default_rng(seed))
     assert tilted.boxes[0] == pytest.approx(coloured_box(tilted.pixels, 0), abs=1)
+
+
+@given(seed=st.integers(0, 2**31), count=st.integers(1, 25))
+def test_cells_tile_the_square_in_proportion(seed, count):
+    random = np.random.default_rng(seed)
+    areas, covered = sorted(random.uniform(1, 4, count))[::-1], np.zeros((400, 400))
+    for area, (x1, y1, x2, y2) in zip(
+        areas, augment.divided((0, 0, 400, 400), areas, random), strict=True
+    ):
+        covered[y1:y2, x1:x2] += 1
+        assert (x2 - x1) * (y2 - y1) / 400**2 == pytest.approx(area / sum(areas), rel=0.05)
+    assert (covered == 1).all()
+
+
+def test_a_mosaic_holds_many_small_objects_or_a_few_large_ones():
+    def count(box):
+        pictures = itertools.repeat(red_rectangle(200, 200, box))
+        return len(augment.mosaic(pictures, 200, Augmentation(), np.random.default_rng(0)).boxes)
+
+    assert count((90, 90, 100, 100)) > 12
+    assert 1 <= count((40, 40, 160, 160)) <= 4
 
 
 def test_a_sliver_of_a_box_is_no_longer_a_target():

@@ -98,7 +98,12 @@ def test_outputs_losses_and_gradients_are_those_of_the_yolox_package(size, finis
 def test_enhancement_by_hand():
     # Half of sigmoid(0) plus half of a softmax over four equal values.
     pyramid = torch.randn(1, 3, 2, 2)
-    torch.testing.assert_close(Enhancement()(torch.zeros(1, 3, 2, 2), pyramid), 0.375 * pyramid)
+    literal = Enhancement(per_channel=True)
+    torch.testing.assert_close(literal(torch.zeros(1, 3, 2, 2), pyramid), 0.375 * pyramid)
+    # The channel means are 0 and ln 3, so the map is (1/2, 3/2). mean + max is 3 ln 3 and 0.
+    steering = torch.tensor([[[[0, 2 * math.log(3)]], [[0, 0]]]])
+    expected = torch.tensor([[27 / 28], [1 / 2]]) / 2 + torch.tensor([0.25, 0.75])
+    torch.testing.assert_close(Enhancement()(steering, torch.ones(1, 2, 1, 2))[0, :, 0], expected)
 
 
 def test_the_filter_waits_for_warm_up_and_m_follows_the_score(monkeypatch):
@@ -120,16 +125,25 @@ def test_the_filter_waits_for_warm_up_and_m_follows_the_score(monkeypatch):
 def test_the_papers_small_boxes_give_the_papers_fields():
     small, medium = [(45, 12), (86, 19)], [(64, 48), (160, 40)]
     large = [(128, 96), (640, 24), (320, 64), (320, 160)]
-    assert fit_fields(np.array((small + medium + large) * 5, float), 640) == [
+    assert fit_fields(np.array((small + medium + large) * 5, float), 640, min_field=1) == [
         [(1.5, 5.625), (2.375, 10.75)],
         [(3, 4), (2.5, 10)],
         [(3, 4), (1, 20), (2, 10), (5, 10)],
     ]
 
 
+def test_by_default_no_field_is_narrower_than_its_taps():
+    sizes = np.array([(8.0, 8), (40, 12), (64, 48), (160, 40), (128, 96), (640, 24)])
+    assert fit_fields(sizes, 640, (2, 2, 2)) == [
+        [(3, 3), (3, 5)],
+        [(3, 4), (3, 10)],
+        [(3, 4), (3, 20)],
+    ]
+
+
 def test_a_level_with_too_few_boxes_keeps_its_default_fields():
     with pytest.warns(UserWarning, match="Stride (16|32) keeps its default"):
-        fields = fit_fields(np.array([(16.0, 8), (40, 16), (300, 300)]), 640)
+        fields = fit_fields(np.array([(16.0, 8), (40, 16), (300, 300)]), 640, min_field=1)
     assert fields == [[(1, 2), (2, 5)], list(DEFAULT_FIELDS[1]), list(DEFAULT_FIELDS[2])]
 
 
