@@ -8,12 +8,12 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Augmentation:
     mosaic_until: float = 0.9  # The share of the run with mosaic and mixup.
-    mosaic_cell: float = 0.2  # The least side of a mosaic's cell, as a share of the whole.
+    mosaic_cell: float = 0.25  # The least side of a mosaic's cell, as a share of the whole.
     whole_pictures: float = 0.125  # The share that stays out of mosaics all the same.
     mixup: float = 0.0  # A probability.
     zoom: float = 1.4  # Pictures grow or shrink by up to this factor,
     final_zoom: float = 1.15  # and by this once mosaic has stopped.
-    seek_boxes: float = 0.85  # The probability that a crop is placed over a box.
+    seek_boxes: float = 0.95  # The probability that a crop is placed over a box.
     rotation: float = 0.0  # Degrees.
     shear: float = 0.0
     quarter_turns: bool = False

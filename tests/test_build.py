@@ -62,5 +62,7 @@ def test_without_a_compiler_the_wheel_holds_the_fallback(tmp_path, monkeypatch):
     assert "no C++ compiler found" in result.stderr
     (wheel,) = (sources / "dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"fracconv/reference/conv.py", "fracconv/py.typed"} <= set(names)
+    assert {"fracconv/reference/conv.py", "fracconv/py.typed", "detectors/models/yolox.py"} <= set(
+        names
+    )
     assert not any(name.endswith(".so") or name.startswith("tools") for name in names)

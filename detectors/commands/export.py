@@ -2,9 +2,9 @@
 
 import io
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -67,12 +67,23 @@ def _test_images(batch: int, height: int, width: int) -> Tensor:
 def _check(content: bytes, model: Detector, batches: list[Tensor]) -> None:
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for images in batches:
-        boxes, scores = session.run(None, {"images": images.numpy()})
-        own_boxes, own_scores = (part.numpy() for part in model.candidates(images))
-        sides = np.tile(own_boxes[..., 2:] - own_boxes[..., :2], 2)
-        if not (
-            (boxes.shape, scores.shape) == (own_boxes.shape, own_scores.shape)
-            and (np.abs(boxes - own_boxes) <= 0.05 + 2e-3 * sides).all()
-            and np.allclose(scores, own_scores, atol=1e-3)
-        ):
+        theirs = [torch.from_numpy(part) for part in session.run(None, {"images": images.numpy()})]
+        agree = _same_in_order if isinstance(model, OneStageDetector) else _nearly_the_same_set
+        if not agree(model.candidates(images), theirs):
             raise UserError("ONNX Runtime's results differ from PyTorch's, so nothing was written")
+
+
+def _same_in_order(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    sides = (ours[0][..., 2:] - ours[0][..., :2]).tile(2)
+    return (
+        all(a.shape == b.shape for a, b in zip(ours, theirs, strict=True))
+        and bool(((ours[0] - theirs[0]).abs() <= 0.05 + 2e-3 * sides).all())
+        and torch.allclose(ours[1], theirs[1], atol=1e-3)
+    )
+
+
+def _nearly_the_same_set(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """Proposals are ranked and thinned, so rounding may swap two, or trade one for another."""
+    a, b = (torch.cat([boxes[0] / 0.5, scores[0] / 2e-3], 1) for boxes, scores in (ours, theirs))
+    close = torch.cdist(a, b, p=torch.inf) <= 1
+    return all(close.any(axis).float().mean() >= 0.95 for axis in (0, 1))

@@ -15,7 +15,7 @@ from detectors.recipes import Augmentation
 # A box that a crop leaves less of than this is no longer an object to find.
 MIN_VISIBLE = 0.3
 # A mosaic's cell is this many times as wide as the box that it is for.
-_ROOM = 1.4
+_ROOM = 1.15
 Cell = Sequence[int]  # Left, top, right, bottom.
 _LUMA = np.array([0.299, 0.587, 0.114])
 

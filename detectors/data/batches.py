@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from detectors.data.augment import Picture, augmented
+from detectors.data.geometry import with_long_side
 from detectors.data.images import read_image
 from detectors.data.record import Kind, Sample
 from detectors.recipes import Augmentation
 from detectors.threads import ahead
 
 # How many more files are decoded for each mosaic. A batch's mosaics share them.
-_FILLERS = 2
+_FILLERS = 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class Batches:
         return ahead(batch, ((step, wants_mosaic(step)) for step in range(len(self))), self.workers)
 
     def _picture(self, sample: Sample) -> Picture:
-        pixels = read_image(sample.path, round(self.image_size * self.augmentation.zoom))
+        needed = round(self.image_size * self.augmentation.zoom)
+        pixels = read_image(sample.path, needed)
+        # A batch holds dozens of pictures, so large ones must not stay large.
+        if max(pixels.shape) > 2 * needed:
+            pixels = with_long_side(pixels, needed)
         scale = np.divide(pixels.shape[1::-1], (sample.width, sample.height))
         kept = sample.kinds != Kind.CROWD
         return Picture(pixels, sample.boxes[kept] * np.tile(scale, 2), sample.labels[kept])

@@ -16,15 +16,20 @@ def resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     return cv2.resize(pixels, (width, height), interpolation=method)
 
 
+def with_long_side(pixels: np.ndarray, size: int) -> np.ndarray:
+    height, width = (max(round(s * size / max(pixels.shape[:2])), 1) for s in pixels.shape[:2])
+    return resized(pixels, width, height)
+
+
 def grey_square(size: int) -> np.ndarray:
     return np.full((size, size, 3), GREY, np.uint8)
 
 
 def letterbox(pixels: np.ndarray, size: int) -> tuple[np.ndarray, tuple[int, int]]:
     """The picture in the top left of a grey square, and the width and height that it has there."""
-    height, width = (max(round(s * size / max(pixels.shape[:2])), 1) for s in pixels.shape[:2])
-    square = grey_square(size)
-    square[:height, :width] = resized(pixels, width, height)
+    square, inner = grey_square(size), with_long_side(pixels, size)
+    height, width = inner.shape[:2]
+    square[:height, :width] = inner
     return square, (width, height)
 
 

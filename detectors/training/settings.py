@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from detectors.data.record import Dataset, natural_image_size
@@ -46,6 +47,9 @@ class Settings:
         if self.model is not None:
             entry(self.model)
 
+    def weights_file(self) -> Path | None:
+        return None if self.weights is None or self.weights == "none" else Path(self.weights)
+
     def chosen_recipe(self) -> Recipe:
         if self.model is None:
             raise UserError("--model is required; the `models` command lists the names")
@@ -62,7 +66,9 @@ class Settings:
         if batch_size < processes:
             raise UserError(f"--batch-size {batch_size} cannot be shared by {processes} processes")
         per_step = max(batch_size, recipe.accumulate_to)
-        growth = math.sqrt(per_step / max(recipe.batch_size, recipe.accumulate_to))
+        growth = min(math.sqrt(per_step / max(recipe.batch_size, recipe.accumulate_to)), 2)
+        # Muon's rate is for starting from scratch, and would soon wipe out trained weights.
+        growth /= 4 if self.weights_file() and recipe.optimizer == "muon" else 1
         epochs = math.ceil(recipe.steps * per_step / len(images)) if recipe.steps else recipe.epochs
         return dataclasses.replace(
             self,

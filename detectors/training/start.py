@@ -12,13 +12,11 @@ from detectors.models.detector import Detector, State
 from detectors.registry import create_model, fitted_options
 from detectors.training.settings import Settings
 
-HUB, NONE = "hub", "none"
-
 
 def starting_model(settings: Settings, dataset: Dataset) -> Detector:
     assert settings.model
     assert settings.image_size
-    path = None if settings.weights in (None, HUB, NONE) else Path(str(settings.weights))
+    path = settings.weights_file()
     saved = checkpoint.read(path) if path and path.suffix.lower() == ".safetensors" else None
     # Saved weights are tuned to their fields and anchors, so those are not fitted again.
     inherited = saved.options if saved and saved.model == settings.model else {}
@@ -38,7 +36,7 @@ def starting_model(settings: Settings, dataset: Dataset) -> Detector:
             state = adapted
             say(f"{path} was not trained on these classes, so the class outputs start afresh.")
         _load_what_fits(model, state, path)
-    elif settings.weights != NONE and (source := model.load_hub_backbone()):
+    elif settings.weights is None and (source := model.load_hub_backbone()):
         say(f"The backbone starts from {source}.")
     return model
 

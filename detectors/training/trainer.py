@@ -62,6 +62,11 @@ class Trainer:
         self.accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
         model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.model, self.average = model.train(), Average(model)
+        self.norms = [
+            (module, module.momentum)
+            for module in model.modules()
+            if isinstance(module, torch.nn.BatchNorm2d) and module.momentum
+        ]
         self.network, self.optimizer = accelerator.prepare(
             model, make_optimizer(model, self.recipe, self.lr)
         )
@@ -108,7 +113,7 @@ class Trainer:
                     began = time.monotonic()
                     self._report(row, folder, identity)
                     self.pace.add_report(time.monotonic() - began)
-                say(_describe(row))
+                say(_describe(row, self.pace.progress))
 
     def _agreed(self, value: T) -> T:
         """The first process's value."""
@@ -156,12 +161,12 @@ class Trainer:
         device, recipe, progress = self.accelerator.device, self.recipe, self.pace.progress
         finishing = progress >= recipe.augmentation.mosaic_until
         self.model.set_phase(progress < recipe.warm_up, finishing)
-        if finishing and recipe.settle_norms:
-            # Whole pictures have other statistics than mosaics, and the rate is by now too low for
-            # the weights to follow them.
-            for module in self.model.modules():
-                if isinstance(module, torch.nn.BatchNorm2d):
-                    module.eval()
+        for norm, momentum in self.norms:
+            # A short run would end before the statistics had forgotten their start.
+            norm.momentum = max(momentum, 1 / (1 + self.pace.steps / 10))
+            # Whole pictures have other statistics than mosaics, and the rate is by then too low
+            # for the weights to follow them.
+            norm.training = not (finishing and recipe.settle_norms)
         targets = [
             {
                 "boxes": torch.from_numpy(one.boxes).to(device, non_blocking=True),
@@ -215,9 +220,10 @@ class Trainer:
             folder.save_state(identity | self.state_dict())
 
 
-def _describe(row: Row) -> str:
+def _describe(row: Row, progress: float) -> str:
+    left = row["seconds"] * (1 - progress) / progress
     scores = f"  AP {row['ap']:.3f}  AP50 {row['ap50']:.3f}" if "ap" in row else ""
     return (
-        f"epoch {row['epoch']:3}  {row['seconds']:5.0f} s  {row['images_per_second']:5.1f} images/s"
-        f"  loss {row['loss']:.3f}{scores}"
+        f"epoch {row['epoch']:3}  {row['seconds']:5.0f} s, {left:4.0f} s left"
+        f"  {row['images_per_second']:5.1f} images/s  loss {row['loss']:.3f}{scores}"
     )

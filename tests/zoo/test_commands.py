@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from detectors import list_models, load
-from detectors.commands import evaluate, predict
+from detectors.commands import evaluate, export, predict
 from detectors.data.demo import demo_folder
 from detectors.models.detector import Detector
-from detectors.predictor import Found
+from detectors.predictor import Found, for_inference
 from detectors.tiling import merged, tiles_of
 from tests.zoo.support import SCENES, run, write, write_yolo
 from tools.native import ROOT
@@ -191,6 +191,17 @@ def test_a_video_gives_a_video_and_boxes_by_frame(tmp_path):
     assert cv2.VideoCapture(str(tmp_path / "out/a.avi.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
     write(tmp_path / "b.mp4", "no video")
     assert "not a video" in run("predict", "w", tmp_path / "b.mp4", "--out", tmp_path / "out")
+
+
+def test_an_export_that_computes_something_else_is_not_written(tmp_path, monkeypatch):
+    def drifted(model):
+        model = for_inference(model)
+        model.anchors *= 1.05
+        return model
+
+    monkeypatch.setattr(export, "for_inference", drifted)
+    assert "results differ" in run("export", VERSION_1, "--out", tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_models_lists_every_name_with_its_size(capsys):

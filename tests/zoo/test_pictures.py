@@ -129,7 +129,7 @@ def test_a_mosaic_holds_many_small_objects_or_a_few_large_ones():
         pictures = itertools.repeat(red_rectangle(200, 200, box))
         return len(augment.mosaic(pictures, 200, Augmentation(), np.random.default_rng(0)).boxes)
 
-    assert count((90, 90, 100, 100)) > 12
+    assert count((90, 90, 100, 100)) >= 12
     assert 1 <= count((40, 40, 160, 160)) <= 4
 
 
