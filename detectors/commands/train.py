@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import cv2
 import torch
 from accelerate import Accelerator
 
@@ -34,6 +35,7 @@ def train(
     if state is None:
         asked.chosen_recipe()
     dataset = _training_data(data)
+    cv2.setNumThreads(0)  # The workers are parallel already.
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
         if device.index is not None and "LOCAL_RANK" not in os.environ:
