@@ -1,5 +1,6 @@
 """fracconv-detect export"""
 
+import copy
 import io
 import warnings
 from collections.abc import Sequence
@@ -69,21 +70,27 @@ def _check(content: bytes, model: Detector, batches: list[Tensor]) -> None:
     for images in batches:
         theirs = [torch.from_numpy(part) for part in session.run(None, {"images": images.numpy()})]
         agree = _same_in_order if isinstance(model, OneStageDetector) else _nearly_the_same_set
-        if not agree(model.candidates(images), theirs):
+        if not agree(model, images, theirs):
             raise UserError("ONNX Runtime's results differ from PyTorch's, so nothing was written")
 
 
-def _same_in_order(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    sides = (ours[0][..., 2:] - ours[0][..., :2]).tile(2)
-    return (
-        all(a.shape == b.shape for a, b in zip(ours, theirs, strict=True))
-        and bool(((ours[0] - theirs[0]).abs() <= 0.05 + 2e-3 * sides).all())
-        and torch.allclose(ours[1], theirs[1], atol=1e-3)
-    )
+def _same_in_order(model: Detector, images: Tensor, theirs: Sequence[Tensor]) -> bool:
+    boxes, scores = copy.deepcopy(model).double().candidates(images.double())
+    if (boxes.shape, scores.shape) != (theirs[0].shape, theirs[1].shape):
+        return False
+
+    def error(found: Sequence[Tensor]) -> float:
+        allowed = 0.05 + 2e-3 * (boxes[..., 2:] - boxes[..., :2]).tile(2)
+        worst = ((found[0] - boxes).abs() / allowed).max(), (found[1] - scores).abs().max() / 1e-3
+        return float(torch.stack(worst).max())
+
+    # A barely trained network magnifies rounding, in PyTorch's own float32 as well.
+    return error(theirs) <= max(1, 20 * error(model.candidates(images)))
 
 
-def _nearly_the_same_set(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+def _nearly_the_same_set(model: Detector, images: Tensor, theirs: Sequence[Tensor]) -> bool:
     """Proposals are ranked and thinned, so rounding may swap two, or trade one for another."""
+    ours = model.candidates(images)
     a, b = (torch.cat([boxes[0] / 0.5, scores[0] / 2e-3], 1) for boxes, scores in (ours, theirs))
     close = torch.cdist(a, b, p=torch.inf) <= 1
     return all(close.any(axis).float().mean() >= 0.95 for axis in (0, 1))

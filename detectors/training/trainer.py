@@ -163,7 +163,7 @@ class Trainer:
         self.model.set_phase(progress < recipe.warm_up, finishing)
         for norm, momentum in self.norms:
             # A short run would end before the statistics had forgotten their start.
-            norm.momentum = max(momentum, 1 / (1 + self.pace.steps / 10))
+            norm.momentum = max(momentum, 1 / (4 + self.pace.steps / 10))
             # Whole pictures have other statistics than mosaics, and the rate is by then too low
             # for the weights to follow them.
             norm.training = not (finishing and recipe.settle_norms)

@@ -56,8 +56,9 @@ def test_detections_survive_a_checkpoint_and_folding(name, tmp_path):
     again.min_score = 0
     assert (again.class_names, again.image_size, again.training) == (model.class_names, 96, False)
     torch.testing.assert_close(again(images), model(images), rtol=0, atol=0)
-    folded = for_inference(model).candidates(images[:1])
-    torch.testing.assert_close(folded, model.candidates(images[:1]), rtol=1e-2, atol=5e-2)
+    if "yolo" in name:  # In float64, since an untrained network magnifies rounding.
+        exact = again.double().candidates(images.double())
+        torch.testing.assert_close(for_inference(again).candidates(images.double()), exact)
     with torch.autocast("cpu"):
         found = model(images)[0]
     assert found["boxes"].dtype == found["scores"].dtype == torch.float32

@@ -156,15 +156,14 @@ def test_two_processes_agree_and_score_as_one(data, tmp_path, capsys):
 
 
 def test_a_loss_that_stays_non_finite_stops_the_run(data, tmp_path, monkeypatch):
-    losses = Yolox.losses
+    losses, good_steps = Yolox.losses, iter([1] * 6)
 
     def failing_late(model, *batch):
-        return {
-            k: v * (torch.nan if model.finishing else 1) for k, v in losses(model, *batch).items()
-        }
+        factor = next(good_steps, torch.nan)
+        return {name: loss * factor for name, loss in losses(model, *batch).items()}
 
     monkeypatch.setattr(Yolox, "losses", failing_late)
-    assert "no longer finite" in run("train", data, "--out", tmp_path, *FLAGS, "--epochs=5")
+    assert "no longer finite" in run("train", data, "--out", tmp_path, *FLAGS)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
 
 
