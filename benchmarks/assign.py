@@ -4,14 +4,18 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Case, Contender, Results
+from benchmarks.draws import HALVES, log_uniform
+from benchmarks.harness import FALLBACK, OURS, Case, Contender, Results
 from benchmarks.scenes import Scene, make_scene
 from fracconv import dynamic_k_assign, reference
 
+HAS_YOLOX = importlib.util.find_spec("yolox") is not None
 YOLOX_HEAD, BRANCHED_HEAD = (8, 16, 32), (8, 8, 16, 16, 32, 32, 32, 32)
 # Batch on the CPU and on a GPU, boxes, classes, head. --quick takes the first two.
 SHAPES = [
@@ -69,14 +73,48 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
     for cpu_batch, gpu_batch, boxes, classes, levels in SHAPES[:2] if quick else SHAPES:
         batch = gpu_batch if device.type == "cuda" else cpu_batch
         scene = make_scene(batch, boxes, classes, levels=levels, device=device, dtype=dtype)
-        contenders = [Contender(OURS, partial(dynamic_k_assign, *scene))]
-        if importlib.util.find_spec("yolox"):
-            contenders.append(Contender("YOLOX", yolox_loop(scene), capturable=False))
-        else:
-            contenders.append(
-                Contender(
-                    "our fallback", partial(reference.dynamic_k_assign, *scene), capturable=False
-                )
-            )
-        label = f"{batch} images, {len(scene.points)} predictions, {boxes} boxes, {classes} classes"
-        yield Case("assign", label, "forward", contenders, _agree)
+        yield _case(scene, dynamic_k_assign, with_fallback=not HAS_YOLOX)
+
+
+def drawn(random: Random, device: torch.device, through: str) -> tuple[torch.dtype, list[Case]]:
+    """Any rule, 0 to 5,000 boxes and 1 to 1,203 classes, as far as YOLOX's loop has the memory."""
+    while True:
+        batch, classes = log_uniform(random, 1, 32), log_uniform(random, 1, 1203)
+        boxes, side = log_uniform(random, 1, 5001) - 1, 32 * random.randint(10, 32)
+        predictions = 21 * (side // 32) ** 2
+        if batch * boxes * min(27 * boxes, predictions) * (classes + 10) <= 3e8:
+            break
+    dtype = random.choice([torch.float32, torch.float32, *HALVES])
+    seed = random.getrandbits(31)
+    scene = make_scene(batch, boxes, classes, (side, side), seed=seed, device=device, dtype=dtype)
+    sliced = random.random() < 0.5
+    scene = scene if sliced else Scene(*(tensor.contiguous() for tensor in scene))
+    rule, keep = random.choice(["yolox", "mmdet", "rtmdet"]), random.choice([1, 1 / 3])
+    torch.compiler.reset()
+    ours = torch.compile(dynamic_k_assign) if through == "compiled" else dynamic_k_assign
+    case = _case(scene, ours, True, rule, keep)
+    case.shape += f", {rule}{', filtered' if keep < 1 else ''}{', sliced' if sliced else ''}"
+    return dtype, [case]
+
+
+def _case(
+    scene: Scene,
+    ours: Callable[..., Results],
+    with_fallback: bool,
+    rule: str = "yolox",
+    keep_fraction: float = 1,
+) -> Case:
+    (batch, predictions, classes), boxes = scene.cls_logits.shape, scene.gt_boxes.shape[1]
+    options: dict[str, Any] = {"rule": rule, "keep_fraction": keep_fraction}
+    contenders = [Contender(OURS, partial(ours, *scene, **options))]
+    if HAS_YOLOX and boxes:  # It passes over an image without boxes.
+        # It has one rule and no filter, so beside the others it is only a yardstick.
+        other = rule != "yolox" or keep_fraction < 1
+        peer = Contender("YOLOX", yolox_loop(scene), yardstick=other, capturable=False)
+        contenders.append(peer)
+    if with_fallback:
+        fallback = partial(reference.dynamic_k_assign, *scene, **options)
+        contenders.append(Contender(FALLBACK, fallback, capturable=False))
+    label = f"{batch} images, {predictions} predictions, {boxes} boxes, {classes} classes"
+    tags = ("yolox rule",) if rule == "yolox" and keep_fraction == 1 else ()
+    return Case("assign", label, "forward", contenders, _agree, tags=tags)

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks.conv_peers import Convolution, deformable, pytorch_route
-from benchmarks.harness import OURS, Case, Contender, close_to, passes
+from benchmarks.conv_peers import Axis, Convolution, deformable, pytorch_route
+from benchmarks.harness import BEST, OURS, Case, Contender, close_to, passes
 from fracconv import frac_conv2d
 
 LAST, CONTIGUOUS = torch.channels_last, torch.contiguous_format
@@ -36,14 +36,15 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
             torch.randn(size, device=device, dtype=dtype).to(memory_format=layout)
             for size in (shape, shape, (channels, channels, 3, 3))
         )
+        axes = Axis(field[0]), Axis(field[1])
         routes: dict[str, tuple[Convolution, str]] = {
             OURS: (partial(frac_conv2d, field=field), OURS),
-            "fold": (pytorch_route(field, "", x), "best PyTorch"),
+            "fold": (pytorch_route(axes, "", x), BEST),
         }
         # Every field here is wider than tall or narrow both ways, and a GPU run has to stay short.
-        for axes in ("x", "yx") if on_gpu else ("x", "y", "yx"):
-            routes[f"interpolate {axes}"] = pytorch_route(field, axes, x), "best PyTorch"
-        routes["deform_conv2d"] = deformable(field, x), "deform_conv2d"
+        for names in ("x", "yx") if on_gpu else ("x", "y", "yx"):
+            routes[f"interpolate {names}"] = pytorch_route(axes, names, x), BEST
+        routes["deform_conv2d"] = deformable(axes, x), "deform_conv2d"
         label = (
             f"{' x '.join(map(str, shape))}, field {field}, {'NHWC' if layout == LAST else 'NCHW'}"
         )

@@ -8,13 +8,13 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-OURS = "fracconv"
+OURS, BEST, FALLBACK = "fracconv", "best PyTorch", "fallback"
 Results = Sequence[Tensor]
 
 # Peak memory on the CPU is read from Linux, and needs glibc to hand back what is free. It only does
@@ -45,6 +45,7 @@ class Case:
     agree: Callable[[Results, Results], bool]
     work: float = 0  # Divided by seconds, this gives `unit`.
     unit: str = ""
+    tags: tuple[str, ...] = ()  # The sweep's summaries that it counts in.
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Race:
     work: float
     unit: str
     timings: dict[str, Timing] = field(default_factory=dict)
+    tags: tuple[str, ...] = ()
 
     def speedups(self) -> dict[str, float]:
         fastest: dict[str, float] = {}
@@ -92,10 +94,10 @@ def passes(
 ) -> Callable[[], Results]:
     """The forward pass alone, or with `grad` the backward pass too."""
     if grad is None:
-        return lambda: [function(*inputs)]
+        return torch.no_grad()(lambda: [function(*inputs)])
 
     def both() -> Results:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        leaves = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
         output = function(*leaves)
         return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
@@ -110,12 +112,23 @@ def check(case: Case) -> None:
             raise AssertionError(f"{case.op} {case.shape} {case.mode}: {contender.name} disagrees")
 
 
+def without_slow_routes(case: Case, device: torch.device) -> Case:
+    """Drops each route that one trial shows to be far behind another to the same end."""
+    trial = {c.name: min(_clock(device)(c.run, 1)) for c in case.contenders if c.against == BEST}
+    slow = {name for name, ms in trial.items() if ms > 2 * min(trial.values()) + 1}
+    return replace(case, contenders=[c for c in case.contenders if c.name not in slow])
+
+
 def race(
-    case: Case, device: torch.device, dtype: torch.dtype, seconds: float, graphs: bool = False
+    case: Case,
+    device: torch.device,
+    dtype: torch.dtype,
+    seconds: float,
+    graphs: bool = False,
+    memory: bool = True,
 ) -> Race:
     """Gives each contender about `seconds`, over five turns."""
-    turns = 5
-    clock = _cuda_ms if device.type == "cuda" else _cpu_ms
+    turns, clock = 5, _clock(device)
     # One that cannot be captured runs as it is: that is what its users get.
     runs = [_captured(c.run) if graphs and c.capturable else c.run for c in case.contenders]
     repeats = [
@@ -142,14 +155,19 @@ def race(
         graphs,
         case.work,
         case.unit,
+        tags=case.tags,
     )
     for contender, times in zip(case.contenders, samples, strict=True):
         low, median, high = statistics.quantiles(times, n=4, method="inclusive")
-        peak = None if graphs else peak_mb(contender.run, device)
+        peak = peak_mb(contender.run, device) if memory and not graphs else None
         result.timings[contender.name] = Timing(
             contender.against or contender.name, median, (low, high), len(times), peak
         )
     return result
+
+
+def _clock(device: torch.device) -> Callable[[Callable[[], object], int], list[float]]:
+    return _cuda_ms if device.type == "cuda" else _cpu_ms
 
 
 def _cpu_ms(run: Callable[[], object], count: int) -> list[float]:

@@ -92,13 +92,16 @@ def save_json(races: list[Race], facts: dict[str, str], path: Path) -> None:
     path.write_text(json.dumps({"hardware": facts, "races": rows}, indent=1), encoding="utf-8")
 
 
-def save_plot(races: list[Race], facts: dict[str, str], path: Path) -> None:
-    """A row for each comparison, with a dot for each shape and a bar to their geometric mean."""
-    rows = {
+def ratios_by_row(races: list[Race]) -> dict[str, list[float]]:
+    return {
         f"{title} / {peer}": ratios
         for title, group in _grouped(races).items()
         for peer, ratios in _peers(group).items()
     }
+
+
+def save_plot(rows: dict[str, list[float]], facts: dict[str, str], path: Path) -> None:
+    """A row for each comparison, with a dot for each shape and a bar to their geometric mean."""
     figure = Figure(figsize=(10, 1.2 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     means = [statistics.geometric_mean(ratios) for ratios in rows.values()]

@@ -33,7 +33,7 @@ def test_every_peer_agrees_and_the_reports_are_written(small_cases, tmp_path):
     facts, console = report.hardware(CPU), Console(record=True, width=160)
     report.print_tables(races, console)
     report.save_json(races, facts, tmp_path / "races.json")
-    report.save_plot(races, facts, tmp_path / "races.png")
+    report.save_plot(report.ratios_by_row(races), facts, tmp_path / "races.png")
     saved = json.loads((tmp_path / "races.json").read_text())["races"]
     assert [row["op"] for row in saved] == ["conv"] * 4 + ["simam"] * 4 + ["assign"]
     assert list(saved[0]["speedups"]) == ["best PyTorch", "deform_conv2d", "plain 3 x 3"]
