@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchvision import ops, utils
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
-from fracconv import FracConv2d, SimAM, dynamic_k_assign
+from fracconv import FracConv2d, SimAM, dynamic_k_assign, parameter_groups
 
 SIZE, STRIDE, BATCH = 256, 8, 8
 Sample = tuple[Tensor, Tensor]  # A uint8 image, and its boxes as x1, y1, x2, y2 in pixels.
@@ -120,12 +120,9 @@ def loss_on(model: Detector, batch: list[Sample]) -> Tensor:
 
 
 def train(model: Detector, samples: list[Sample], seconds: float) -> None:
-    fields = [value for name, value in model.named_parameters() if name.endswith("field")]
-    others = [value for name, value in model.named_parameters() if not name.endswith("field")]
-    # Fields are in pixels, so they take larger steps, and decay would only shrink them.
-    rates = 4e-3, 2e-2
-    optimizer = torch.optim.AdamW(others)
-    optimizer.add_param_group({"params": fields, "weight_decay": 0})
+    optimizer = torch.optim.AdamW(parameter_groups(model, field_lr=2e-2), lr=4e-3)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    fields = optimizer.param_groups[1]["params"]
     start, losses, reports = time.monotonic(), [], 0
     while reports < 8:
         progress = (time.monotonic() - start) / seconds

@@ -8,17 +8,22 @@ from fracconv.ops.conv import frac_conv2d
 from fracconv.ops.simam import simam
 from fracconv.reference.assign import Assignment
 from fracconv.schedule import ConvergenceSchedule
+from fracconv.surgery import Conversion, convert, fold, parameter_groups
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Assignment",
     "ConvergenceSchedule",
+    "Conversion",
     "FracConv2d",
     "SimAM",
     "backend",
+    "convert",
     "dynamic_k_assign",
+    "fold",
     "frac_conv2d",
+    "parameter_groups",
     "reference",
     "simam",
     "use_reference",

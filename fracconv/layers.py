@@ -19,7 +19,7 @@ from fracconv.checks import (
 )
 from fracconv.ops.conv import frac_conv2d
 from fracconv.ops.simam import simam
-from fracconv.taps import fold, folded_radius
+from fracconv.taps import exact_dilation, fold, folded_radius
 
 
 class _AtLeastOne(torch.autograd.Function):
@@ -195,26 +195,32 @@ class FracConv2d(nn.Module):
         _adopt(layer, conv, conv.weight)
         return layer
 
-    def to_conv(self) -> nn.Conv2d:
-        """The same function as an `nn.Conv2d`, with the taps folded into a dense kernel."""
+    def to_conv(self, *, dilated: bool = False) -> nn.Conv2d:
+        """The same function as an `nn.Conv2d`, with the taps folded into a dense kernel.
+
+        With `dilated`, an axis whose taps all lie on pixels becomes a dilation instead.
+        """
         field = self.field.clamp(min=1).tolist() if isinstance(self.field, Tensor) else self.field
-        height, width = fixed_field(field)
-        dense = fold(fold(self.weight.detach(), 2, height), 3, width).to(self.weight.dtype)
-        padding = (
-            folded_radius(self.kernel_size[0], height),
-            folded_radius(self.kernel_size[1], width),
-        )
+        axes = list(zip(self.kernel_size, fixed_field(field), strict=True))
+        radii = [folded_radius(*axis) for axis in axes]
+        gaps = [exact_dilation(*axis) if dilated else None for axis in axes]
+        dense = self.weight.detach()
+        for axis in (axis for axis in (0, 1) if not gaps[axis]):
+            if dense.numel() * (2 * radii[axis] + 1) > 2**31:
+                raise ValueError(f"field {field} is too wide to fold into a dense kernel")
+            dense = fold(dense, 2 + axis, axes[axis][1])
         conv = nn.Conv2d(
             self.in_channels,
             self.out_channels,
             (dense.shape[2], dense.shape[3]),
             self.stride,
-            padding,
+            (radii[0], radii[1]),
+            (gaps[0] or 1, gaps[1] or 1),
             groups=self.groups,
             bias=self.bias is not None,
             device="meta",
         )
-        _adopt(conv, self, dense)
+        _adopt(conv, self, dense.to(self.weight.dtype))
         return conv
 
     def extra_repr(self) -> str:

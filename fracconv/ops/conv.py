@@ -9,7 +9,7 @@ from fracconv import extensions, reference
 from fracconv.backends import runs_natively
 from fracconv.checks import FieldLike, IntPair, autocast_conv, check_conv
 from fracconv.layout import empty_map, is_channels_last
-from fracconv.ops import conv_cuda
+from fracconv.ops import conv_cuda, flops
 from fracconv.ops.conv_schema import BACKWARD, FORWARD, Settings
 from fracconv.ops.library import (
     LIBRARY,
@@ -131,6 +131,7 @@ register_fallback(_forward, _through_reference)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, _fake_backward, lib=LIBRARY)
 torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+flops.register_formulas()
 if extensions.load("cuda").module is not None:
     LIBRARY.impl(_forward, conv_cuda.forward, "CUDA")
     LIBRARY.impl(_backward, conv_cuda.backward, "CUDA")
