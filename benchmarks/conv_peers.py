@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import deform_conv2d
 
+from fracconv.reference.sampling import side_by_side
+
 Convolution = Callable[..., Tensor]
 
 
@@ -67,13 +69,6 @@ class Axis:
         return [tap(share) for share in self.shares]
 
 
-def _side_by_side(samples: list[Tensor], dim: int, channels_last: bool) -> Tensor:
-    if not channels_last:
-        return torch.stack(samples, dim + 1).flatten(dim, dim + 1)
-    pixels = [sample.permute(0, 2, 3, 1) for sample in samples]
-    return torch.stack(pixels, dim).flatten(dim - 1, dim).permute(0, 3, 1, 2)
-
-
 def pytorch_route(
     axes: tuple[Axis, Axis], interpolate: str, like: Tensor, groups: int = 1
 ) -> Convolution:
@@ -105,7 +100,7 @@ def pytorch_route(
         return (mixing.transpose(0, 1) if stacked[0] else mixing).flatten(0, 1).flatten(1)
 
     fixed = [axis.field for axis in axes]
-    prepared = mixing_for(torch.tensor(fixed, device=like.device)).to(like.dtype)
+    prepared = mixing_for(torch.tensor(fixed, dtype=torch.float32, device=like.device)).to(like.dtype)
 
     def kernel_of(weight: Tensor, field: Tensor | None) -> Tensor:
         if all(kept) and not any(stacked):
@@ -126,7 +121,7 @@ def pytorch_route(
             x = (
                 torch.cat(samples, 1)
                 if stacked[index]
-                else _side_by_side(samples, 2 + index, channels_last)
+                else side_by_side(samples, 2 + index, channels_last)
             )
         return F.conv2d(x, kernel_of(weight, field), None, strides, paddings, dilations, groups)
 
@@ -150,7 +145,7 @@ def deformable(axes: tuple[Axis, Axis], like: Tensor) -> Convolution:
         offsets = (_positions(axes, field) - grid).view(1, -1, 1, 1)
         return offsets.expand(len(like), -1, *size).contiguous()
 
-    prepared = offsets_for(torch.tensor([y.field, x.field], device=like.device))
+    prepared = offsets_for(torch.tensor([y.field, x.field], dtype=torch.float32, device=like.device))
 
     def convolve(input: Tensor, weight: Tensor, field: Tensor | None = None) -> Tensor:
         source = F.pad(input, (0, extra[1], 0, extra[0])) if any(extra) else input

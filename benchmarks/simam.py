@@ -38,7 +38,13 @@ def drawn(random: Random, device: torch.device, through: str) -> tuple[torch.dty
             break
     dtype = random.choice([torch.float32, torch.float32, torch.float64, *HALVES])
     peers = {"torch.compile": _compiled(formula)}
-    ours = torch.compile(simam, dynamic=False) if through == "compiled" else SimAM() if through == "module" else simam
+    ours = (
+        torch.compile(simam, dynamic=False)
+        if through == "compiled"
+        else SimAM()
+        if through == "module"
+        else simam
+    )
     # In half precision the formula is only right when widened, as the compiler does unasked.
     widened = (lambda x: formula(x.float()).to(dtype)) if dtype in HALVES else formula
     peers |= {BEST: widened, FALLBACK: reference.simam}

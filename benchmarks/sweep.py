@@ -43,7 +43,10 @@ SUMMARIES = [
     Summary("float32 detector heads", "conv", BEST, "head"),
     Summary("depthwise", "conv", BEST, "depthwise"),
     Summary("grouped", "conv", BEST, "grouped"),
-    *(Summary("learned field", "conv", peer, "learned") for peer in (BEST, "deform_conv2d", "dcls")),
+    *(
+        Summary("learned field", "conv", peer, "learned")
+        for peer in (BEST, "deform_conv2d", "dcls")
+    ),
     Summary("its fallback", "conv", BEST, of=FALLBACK),
     Summary("SimAM", "simam", "torch.compile"),
     Summary("forward, over 4 MB", "simam", "copy", "large"),

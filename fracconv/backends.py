@@ -62,6 +62,20 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_eager(tensor: Tensor) -> bool:
+    """Whether it has values, and nothing is recording what is done with them."""
+    return (
+        not (torch.compiler.is_compiling() or is_exporting() or is_transformed())
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def can_read_values(tensor: Tensor) -> bool:
+    """Reading them from any other device would stall it."""
+    return tensor.is_cpu and is_eager(tensor)
+
+
 def _constant_when_compiled(function: F) -> F:
     # What torch.compiler.assume_constant_result does, without its seconds of importing Dynamo.
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -204,11 +204,13 @@ class FracConv2d(nn.Module):
         axes = list(zip(self.kernel_size, fixed_field(field), strict=True))
         radii = [folded_radius(*axis) for axis in axes]
         gaps = [exact_dilation(*axis) if dilated else None for axis in axes]
-        dense = self.weight.detach()
-        for axis in (axis for axis in (0, 1) if not gaps[axis]):
-            if dense.numel() * (2 * radii[axis] + 1) > 2**31:
-                raise ValueError(f"field {field} is too wide to fold into a dense kernel")
-            dense = fold(dense, 2 + axis, axes[axis][1])
+        y, x = (None if gap else side for gap, (_, side) in zip(gaps, axes, strict=True))
+        pixels = math.prod(
+            2 * radius + 1 for gap, radius in zip(gaps, radii, strict=True) if not gap
+        )
+        if pixels > 2**20:
+            raise ValueError(f"field {field} is too wide to fold: a kernel may have 2^20 pixels")
+        dense = fold(self.weight.detach(), (y, x))
         conv = nn.Conv2d(
             self.in_channels,
             self.out_channels,
@@ -220,7 +222,7 @@ class FracConv2d(nn.Module):
             bias=self.bias is not None,
             device="meta",
         )
-        _adopt(conv, self, dense.to(self.weight.dtype))
+        _adopt(conv, self, dense)
         return conv
 
     def extra_repr(self) -> str:

@@ -16,6 +16,9 @@
 #pragma GCC diagnostic pop
 #endif
 
+// For a lambda in an inner loop, which a compiler may otherwise leave as a call.
+#define FRACCONV_LAMBDA __attribute__((always_inline))
+
 namespace fracconv::FRACCONV_ISA {
 
 constexpr Target kTarget = Target::FRACCONV_ISA;
@@ -163,6 +166,27 @@ FRACCONV_INLINE Vec<Real> vector_of(Lane lane) {
   return vector_of<Real>(lane, std::make_index_sequence<kLanes<Real>>{});
 }
 
+template <typename Real>
+using LaneIndices = decltype(Mask<Real>::raw);
+
+// Lane i is source[indices[i]], of the two vectors at `source`.
+template <typename Real>
+FRACCONV_INLINE Vec<Real> pick(const Real* source, LaneIndices<Real> indices) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Real) == 4) {
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(source), __m512i(indices),
+                                  _mm512_loadu_ps(source + 16));
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Real) == 4) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(source), __m256i(indices)),
+                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(source + 8), __m256i(indices)),
+                            __m256(indices << 28));
+  }
+#endif
+  return vector_of<Real>([&](int lane) { return source[indices[lane]]; });
+}
+
 // True in the first `count` lanes.
 template <typename Real>
 FRACCONV_INLINE Mask<Real> first_lanes(int64_t count) {
@@ -251,6 +275,12 @@ FRACCONV_INLINE Vec<RealOf<T>> load(const T* source, Part part) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>)
     return _mm512_maskz_loadu_ps((1 << part.count) - 1, source);
+  if constexpr (std::is_same_v<T, double>)
+    return _mm512_maskz_loadu_pd((1 << part.count) - 1, source);
+  if constexpr (sizeof(T) == 2) {
+    const __m256i packed = _mm256_maskz_loadu_epi16((1 << part.count) - 1, source);
+    return load(reinterpret_cast<const T*>(&packed));
+  }
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm256_maskload_ps(source, __m256i(first_lanes<float>(part.count).raw));
@@ -265,6 +295,14 @@ FRACCONV_INLINE void store(T* target, Vec<RealOf<T>> value, Part part) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm512_mask_storeu_ps(target, (1 << part.count) - 1, value.raw);
+  }
+  if constexpr (std::is_same_v<T, double>) {
+    return _mm512_mask_storeu_pd(target, (1 << part.count) - 1, value.raw);
+  }
+  if constexpr (sizeof(T) == 2) {
+    T packed[16];
+    store(packed, value);
+    return _mm256_mask_storeu_epi16(target, (1 << part.count) - 1, load_bytes<__m256i>(packed));
   }
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<T, float>) {

@@ -1,25 +1,37 @@
-// The CPU convolution's entry points. Half-precision tensors are computed in float32.
-#include "conv/cpu_dense.h"
-#include "conv/cpu_depthwise.h"
+// The CPU convolution's entry points. Each pass takes the kernel that it expects to be faster.
+#include "conv/cpu_dense_backward.h"
+#include "conv/cpu_dense_forward.h"
+#include "conv/cpu_direct.h"
 
 namespace fracconv {
 
 using namespace FRACCONV_ISA;
 
+namespace {
+
+template <bool kBackward, typename Real>
+void convolve(const ConvParams& params) {
+  Direct<Real> direct(params, kBackward);
+  if (!params.is_depthwise()) {
+    DenseShape<Real> shape(params);
+    using Dense = std::conditional_t<kBackward, DenseBackward<Real>, DenseForward<Real>>;
+    if (shape.cycles <= direct.cycles()) return Dense(std::move(shape)).run();
+  }
+  kBackward ? direct.backward() : direct.forward();
+}
+
+}  // namespace
+
 template <>
 void conv_forward<kTarget>(const ConvParams& params, Context&) {
-  with_dtype(params.input.dtype, [&](auto element) {
-    using Real = RealOf<decltype(element)>;
-    params.is_depthwise() ? Depthwise<Real>(params).forward() : DenseForward<Real>(params).run();
-  });
+  params.input.dtype == DType::float64 ? convolve<false, double>(params)
+                                       : convolve<false, float>(params);
 }
 
 template <>
 void conv_backward<kTarget>(const ConvParams& params, Context&) {
-  with_dtype(params.input.dtype, [&](auto element) {
-    using Real = RealOf<decltype(element)>;
-    params.is_depthwise() ? Depthwise<Real>(params).backward() : DenseBackward<Real>(params).run();
-  });
+  params.input.dtype == DType::float64 ? convolve<true, double>(params)
+                                       : convolve<true, float>(params);
 }
 
 }  // namespace fracconv

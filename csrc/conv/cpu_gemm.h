@@ -27,7 +27,19 @@ struct Product {
   const Real* upcoming;  // As much memory from here on as B holds is fetched meanwhile.
 };
 
-template <int kRows, int kVectors, typename Real>
+// With kPairs, each lane holds two bfloat16 numbers that are adjacent along the depth.
+template <bool kPairs, typename Real>
+FRACCONV_INLINE void add_product(Vec<Real>& sum, Vec<Real> a, Vec<Real> b) {
+#ifdef __AVX512BF16__
+  if constexpr (kPairs) {
+    sum = _mm512_dpbf16_ps(sum.raw, __m512bh(a.raw), __m512bh(b.raw));
+    return;
+  }
+#endif
+  sum += a * b;
+}
+
+template <int kRows, int kVectors, bool kPairs, typename Real>
 FRACCONV_INLINE void multiply_tile(const Product<Real>& product, int64_t first_row) {
   constexpr int lanes = kLanes<Real>;
   const int64_t a_row = product.a_row, a_step = product.a_step, b_step = product.b_step;
@@ -53,7 +65,7 @@ FRACCONV_INLINE void multiply_tile(const Product<Real>& product, int64_t first_r
       for (int row = 0; row < kRows; ++row) {
         const Vec<Real> value = a[row * a_row];
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[row][v] += value * columns[v];
+        for (int v = 0; v < kVectors; ++v) add_product<kPairs>(sums[row][v], value, columns[v]);
       }
     }
   }
@@ -70,37 +82,30 @@ FRACCONV_INLINE void multiply_tile(const Product<Real>& product, int64_t first_r
   }
 }
 
-template <int kRows, int kVectors, typename Real>
+template <int kRows, int kVectors, bool kPairs, typename Real>
 FRACCONV_INLINE void multiply_rest(const Product<Real>& product, int64_t first_row) {
-  if (product.rows - first_row == kRows) return multiply_tile<kRows, kVectors>(product, first_row);
-  if constexpr (kRows > 1) multiply_rest<kRows - 1, kVectors>(product, first_row);
+  if (product.rows - first_row == kRows) return multiply_tile<kRows, kVectors, kPairs>(product, first_row);
+  if constexpr (kRows > 1) multiply_rest<kRows - 1, kVectors, kPairs>(product, first_row);
 }
 
-template <typename Real, int kVectors = kTileVectors>
+template <typename Real, bool kPairs = false, int kVectors = kTileVectors>
 __attribute__((noinline)) void multiply(const Product<Real>& product) {
   if constexpr (kVectors > 1) {
     if (product.width <= (kVectors - 1) * kLanes<Real>)
-      return multiply<Real, kVectors - 1>(product);
+      return multiply<Real, kPairs, kVectors - 1>(product);
   }
   constexpr int kLine = 64 / sizeof(Real);
   const int64_t tiles = product.rows / kTileRows;
   const int64_t lines =
-      product.upcoming ? product.segments * product.depth * kPanel<Real> / kLine : 0;
+      product.upcoming ? (1 + kPairs) * product.segments * product.depth * kPanel<Real> / kLine : 0;
   const int64_t lines_each = lines / (tiles + 1);
   const Real* upcoming = product.upcoming;
   for (int64_t tile = 0; tile < tiles; ++tile) {
     for (int64_t line = 0; line < lines_each; ++line, upcoming += kLine)
       __builtin_prefetch(upcoming, 0, 2);
-    multiply_tile<kTileRows, kVectors>(product, tile * kTileRows);
+    multiply_tile<kTileRows, kVectors, kPairs>(product, tile * kTileRows);
   }
-  multiply_rest<kTileRows - 1, kVectors>(product, tiles * kTileRows);
-}
-
-// A row pitch of an odd number of cache lines, so that rows do not evict each other.
-template <typename Real>
-int64_t odd_pitch(int64_t count) {
-  constexpr int64_t kLine = 64 / sizeof(Real);
-  return (ceil_div(count, kLine) | 1) * kLine;
+  multiply_rest<kTileRows - 1, kVectors, kPairs>(product, tiles * kTileRows);
 }
 
 }  // namespace fracconv::FRACCONV_ISA

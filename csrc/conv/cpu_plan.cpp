@@ -1,6 +1,7 @@
 #include "conv/cpu_plan.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace fracconv {
 namespace {
@@ -8,8 +9,8 @@ namespace {
 AxisPlan empty_plan(const Geometry& geometry, int axis) {
   AxisPlan plan;
   plan.side = geometry.side[axis];
-  plan.step = geometry.stride[axis];
-  plan.outputs = int(ceil_div(plan.side, plan.step));
+  plan.stride = geometry.stride[axis];
+  plan.outputs = int(ceil_div(plan.side, plan.stride));
   return plan;
 }
 
@@ -21,27 +22,55 @@ AxisPlan interpolated_plan(const Geometry& geometry, int axis) {
   plan.interpolates = true;
   plan.mixing = Matrix(taps, taps);
   for (int tap = 0; tap < taps; ++tap) {
-    plan.samples.push_back(tap_of<double>(geometry, axis, tap));
+    plan.taps.push_back(tap_of<double>(geometry, axis, tap));
     plan.mixing(tap, tap) = 1;
   }
   return plan;
 }
 
-// From the weights of three adjacent pixels to those of Winograd's six samples.
-Matrix winograd_weights(const Matrix& folded) {
+// The weights of Winograd's six samples, for a unit weight on the first, second or third pixel.
+double winograd_weight(int sample, int pixel) {
+  if (sample == 5) return pixel == 2;
   const double near2 = kNearPoint * kNearPoint, far2 = kFarPoint * kFarPoint;
   const double points[] = {0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
   const double near_scale = 2 * near2 * (near2 - far2), far_scale = 2 * far2 * (far2 - near2);
   const double scales[] = {near2 * far2, near_scale, near_scale, far_scale, far_scale};
-  Matrix result(kWinogradSamples, folded.columns);
-  for (int64_t tap = 0; tap < folded.columns; ++tap) {
-    for (int i = 0; i < 5; ++i) {
-      result(i, tap) =
-          (folded(0, tap) + points[i] * (folded(1, tap) + points[i] * folded(2, tap))) / scales[i];
-    }
-    result(5, tap) = folded(2, tap);
+  const double powers[] = {1, points[sample], points[sample] * points[sample]};
+  return powers[pixel] / scales[sample];
+}
+
+AxisPlan winograd_plan(const AxisPlan& folded, const Geometry& geometry, int axis) {
+  AxisPlan plan = empty_plan(geometry, axis);
+  int common = 0;
+  for (const auto& tap : folded.taps) {
+    common = std::gcd(common, tap.offset[0] - folded.taps[0].offset[0]);
   }
-  return result;
+  plan.winograd = true;
+  plan.spacing = common / std::gcd(common, plan.stride);
+  if (plan.spacing >= plan.outputs) return folded;
+  const int gap = plan.spacing * plan.stride;
+
+  // Each pixel of the fold joins the first slot that has a place for it.
+  std::vector<std::pair<int, int>> places;
+  for (const auto& tap : folded.taps) {
+    const auto distance = [&](int slot) { return tap.offset[0] - plan.taps[slot].offset[0]; };
+    int slot = 0;
+    while (slot < plan.slots() && (distance(slot) % gap || distance(slot) / gap > 2)) ++slot;
+    if (slot == plan.slots()) plan.taps.push_back({{tap.offset[0], tap.offset[0] + gap}, 0, 0});
+    places.emplace_back(slot, distance(slot) / gap);
+  }
+  plan.mixing = plan.mixing_slope = Matrix(plan.slots() * kWinogradSamples, folded.mixing.columns);
+  for (int pixel = 0; pixel < folded.slots(); ++pixel) {
+    for (int sample = 0; sample < kWinogradSamples; ++sample) {
+      const int row = places[pixel].first * kWinogradSamples + sample;
+      const double weight = winograd_weight(sample, places[pixel].second);
+      for (int64_t tap = 0; tap < folded.mixing.columns; ++tap) {
+        plan.mixing(row, tap) += weight * folded.mixing(pixel, tap);
+        plan.mixing_slope(row, tap) += weight * folded.mixing_slope(pixel, tap);
+      }
+    }
+  }
+  return plan;
 }
 
 }  // namespace
@@ -72,8 +101,8 @@ AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
   std::sort(offsets.begin(), offsets.end());
   offsets.erase(std::unique(offsets.begin(), offsets.end()), offsets.end());
 
-  for (const int offset : offsets) plan.samples.push_back(on_pixel(offset));
-  plan.mixing = plan.mixing_slope = Matrix(plan.count(), taps);
+  for (const int offset : offsets) plan.taps.push_back(on_pixel(offset));
+  plan.mixing = plan.mixing_slope = Matrix(plan.slots(), taps);
   each_end([&](int index, const Tap<double>& tap, int end) {
     const auto sample =
         std::lower_bound(offsets.begin(), offsets.end(), tap.offset[end]) - offsets.begin();
@@ -83,19 +112,26 @@ AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
   return plan;
 }
 
-AxisPlan cheapest_plan(const Geometry& geometry, int axis, bool with_slope) {
-  AxisPlan plan = folded_plan(geometry, axis, with_slope);
-  const bool adjacent = plan.count() == 3 && plan.samples[2].offset[0] == 1;
-  if (adjacent && plan.step == 1 && plan.side > 2) {
-    plan.winograd = true;
-    plan.step = kWinogradOutputs;
-    for (int offset = 2; offset <= kWinogradOutputs; ++offset)
-      plan.samples.push_back(on_pixel(offset));
-    plan.mixing = winograd_weights(plan.mixing);
-    plan.mixing_slope = winograd_weights(plan.mixing_slope);
-    return plan;
+double AxisPlan::coverage() const {
+  if (winograd) return 1;
+  double total = 0;
+  for (const auto& tap : taps) total += side - smaller(std::abs(tap.offset[0]), side);
+  return total / (double(side) * slots());
+}
+
+std::vector<AxisPlan> candidate_plans(const Geometry& geometry, int axis, bool with_slope) {
+  std::vector<AxisPlan> plans;
+  plans.reserve(3);
+  const AxisPlan& folded = plans.emplace_back(folded_plan(geometry, axis, with_slope));
+  if (folded.slots() > geometry.taps[axis]) plans.push_back(interpolated_plan(geometry, axis));
+  if (folded.slots() > 1) {
+    AxisPlan plan = winograd_plan(folded, geometry, axis);
+    if (int64_t{plan.tiles()} * plan.points() * plan.slots() <
+        int64_t{plan.outputs} * plans.back().slots()) {
+      plans.push_back(std::move(plan));
+    }
   }
-  return plan.count() <= geometry.taps[axis] ? plan : interpolated_plan(geometry, axis);
+  return plans;
 }
 
 }  // namespace fracconv

@@ -1,10 +1,11 @@
 // How the CPU kernels treat one axis of a convolution.
 //
-// Whatever the plan, a tile of outputs reads a few samples along the axis, and the taps' weights
-// are mixed into one weight per sample:
-//   interpolate   a sample per tap, between two pixels; the weights stay as they are
-//   fold          a sample per pixel that any tap touches, when those are no more than the taps
-//   Winograd      a fold onto three adjacent pixels, with six samples for four outputs
+// Whatever the plan, a tile of outputs reads a few slots along the axis, and the taps' weights are
+// mixed into one weight for each sample of each slot:
+//   interpolate   a slot per tap, between two pixels; the weights stay as they are
+//   fold          a slot per pixel that any tap touches
+//   Winograd      a slot per three evenly spaced pixels of the fold, with six samples for four
+//                 outputs that are spaced likewise
 #pragma once
 
 #include <vector>
@@ -30,20 +31,31 @@ struct Matrix {
 struct AxisPlan {
   bool winograd = false, interpolates = false;
   int side = 0, outputs = 0;  // Of the input and of the output.
-  int step = 1;               // Input pixels from one tile to the next.
-  std::vector<Tap<double>> samples;
-  Matrix mixing{0, 0}, mixing_slope{0, 0};  // (samples, taps), and its derivative by the field.
+  int stride = 1;
+  int spacing = 1;               // Between the outputs of one tile.
+  std::vector<Tap<double>> taps;  // Each slot's first two pixels. Any others follow evenly.
+  // (slots x points, the weight's taps), and its derivative by the field.
+  Matrix mixing{0, 0}, mixing_slope{0, 0};
 
-  int count() const { return int(samples.size()); }
-  int outputs_per_tile() const { return winograd ? kWinogradOutputs : 1; }
-  int tiles() const { return int(ceil_div(outputs, outputs_per_tile())); }
-  // Winograd's products stay apart until the output transform. Other samples are summed at once.
+  int slots() const { return int(taps.size()); }
+  // Winograd's products stay apart until the output transform. Slots are summed at once.
   int points() const { return winograd ? kWinogradSamples : 1; }
-  int slots() const { return winograd ? 1 : count(); }
+  int outputs_per_tile() const { return winograd ? kWinogradOutputs : 1; }
+  int tiles() const {
+    const int64_t span = int64_t{outputs_per_tile()} * spacing;
+    return int(outputs / span * spacing + smaller<int64_t>(outputs % span, spacing));
+  }
+  int first_output(int tile) const {
+    return spacing == 1 ? tile * outputs_per_tile()
+                        : tile / spacing * spacing * outputs_per_tile() + tile % spacing;
+  }
+  // The share of the slots' reads that fall on the map.
+  double coverage() const;
 };
 
 // `with_slope` keeps the pixels that only the field's gradient reads.
 AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope);
-AxisPlan cheapest_plan(const Geometry& geometry, int axis, bool with_slope);
+// The fold, and whichever of the other two multiply less.
+std::vector<AxisPlan> candidate_plans(const Geometry& geometry, int axis, bool with_slope);
 
 }  // namespace fracconv

@@ -94,6 +94,13 @@ void with_real_dtype(DType dtype, Body body) {
   });
 }
 
+// Channels-last images.
+template <typename Real>
+struct Images {
+  Real* data;
+  int64_t pitch;
+};
+
 // `groups` runs of `channels` channels each, from `first_channel` on, of up to `capacity` images.
 template <typename Real>
 class Staged {
@@ -133,13 +140,16 @@ class Staged {
     }
   }
 
-  int64_t pitch() const { return pitch_; }
+  Images<Real> images(int64_t group = 0, int64_t channel = 0) const {
+    return {image(0, group) + channel, pitch_};
+  }
+
+ private:
   // `image` counts from the first one selected.
   Real* image(int64_t image, int64_t group = 0) const {
     return data_ + image * map_.pixels() * pitch_ + group * padded_;
   }
 
- private:
   template <bool kReads>
   void copy() const {
     if (in_place_) return;
@@ -174,6 +184,13 @@ class Staged {
 // The start of part `index`, when `total` is cut into `parts` at multiples of `unit`.
 inline int64_t cut(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
   return std::min(ceil_div(total, unit) * index / parts * unit, total);
+}
+
+// A row pitch of an odd number of cache lines, so that rows do not evict each other.
+template <typename Real>
+int64_t odd_pitch(int64_t count) {
+  constexpr int64_t kLine = 64 / sizeof(Real);
+  return (ceil_div(count, kLine) | 1) * kLine;
 }
 
 // As many images as stay in the last-level cache, in rounds of equal size.

@@ -1,92 +1,15 @@
-// One tile of the CPU convolution: pixels to samples, products to outputs, and both transposes.
+// A block of tiles of the CPU convolution: pixels to samples, products to outputs, and both
+// transposes.
 #pragma once
 
-#include <array>
-
+#include "conv/cpu_transforms.h"
 #include "conv/cpu_weights.h"
 
 namespace fracconv::FRACCONV_ISA {
 
-// Winograd's transforms along one axis. kIn values become kOut.
-template <typename Real>
-struct Winograd {
-  using V = Vec<Real>;
-  static constexpr Real a = kNearPoint, b = kFarPoint, aa = a * a, bb = b * b;
-
-  struct Input {
-    static constexpr int kIn = 6, kOut = 6;
-    static FRACCONV_INLINE std::array<V, 6> apply(const V* d) {
-      const V near_even = d[4] - d[2] * bb, near_odd = d[3] - d[1] * bb;
-      const V far_even = d[4] - d[2] * aa, far_odd = d[3] - d[1] * aa;
-      return {d[4] - d[2] * (aa + bb) + d[0] * (aa * bb),
-              near_even + near_odd * a,
-              near_even - near_odd * a,
-              far_even + far_odd * b,
-              far_even - far_odd * b,
-              d[5] - d[3] * (aa + bb) + d[1] * (aa * bb)};
-    }
-  };
-  struct InputTransposed {
-    static constexpr int kIn = 6, kOut = 6;
-    static FRACCONV_INLINE std::array<V, 6> apply(const V* t) {
-      const V near_even = t[1] + t[2], near_odd = (t[1] - t[2]) * a;
-      const V far_even = t[3] + t[4], far_odd = (t[3] - t[4]) * b;
-      return {t[0] * (aa * bb),
-              t[5] * (aa * bb) - near_odd * bb - far_odd * aa,
-              t[0] * -(aa + bb) - near_even * bb - far_even * aa,
-              near_odd + far_odd - t[5] * (aa + bb),
-              t[0] + near_even + far_even,
-              t[5]};
-    }
-  };
-  struct Output {
-    static constexpr int kIn = 6, kOut = 4;
-    static FRACCONV_INLINE std::array<V, 4> apply(const V* m) {
-      const V near_even = m[1] + m[2], near_odd = m[1] - m[2];
-      const V far_even = m[3] + m[4], far_odd = m[3] - m[4];
-      return {m[0] + near_even + far_even, near_odd * a + far_odd * b,
-              near_even * aa + far_even * bb, m[5] + near_odd * (aa * a) + far_odd * (bb * b)};
-    }
-  };
-  struct OutputTransposed {
-    static constexpr int kIn = 4, kOut = 6;
-    static FRACCONV_INLINE std::array<V, 6> apply(const V* y) {
-      const V near_even = y[0] + y[2] * aa, near_odd = y[1] + y[3] * aa;
-      const V far_even = y[0] + y[2] * bb, far_odd = y[1] + y[3] * bb;
-      return {y[0],
-              near_even + near_odd * a,
-              near_even - near_odd * a,
-              far_even + far_odd * b,
-              far_even - far_odd * b,
-              y[3]};
-    }
-  };
-  struct Identity {
-    static constexpr int kIn = 1, kOut = 1;
-    static FRACCONV_INLINE std::array<V, 1> apply(const V* value) { return {value[0]}; }
-  };
-};
-
-// Applies a transform to the runs at `in(0)`, `in(1)`, ..., in place or not, and adds any `bias`.
-template <typename Transform, typename Real, typename In, typename Out>
-FRACCONV_INLINE void transform(int64_t length, In in, Out out, const Real* bias = nullptr) {
-  const Real* sources[Transform::kIn];
-  Real* targets[Transform::kOut];
-  for (int i = 0; i < Transform::kIn; ++i) sources[i] = in(i);
-  for (int i = 0; i < Transform::kOut; ++i) targets[i] = out(i);
-  for (int64_t offset = 0; offset < length; offset += kLanes<Real>) {
-    Vec<Real> values[Transform::kIn];
-    for (int i = 0; i < Transform::kIn; ++i) values[i] = load(sources[i] + offset);
-    const auto results = Transform::apply(values);
-    for (int i = 0; i < Transform::kOut; ++i) {
-      store(targets[i] + offset, bias ? results[i] + load(bias + offset) : results[i]);
-    }
-  }
-}
-
 struct Tile {
   int64_t image;
-  int y, x;
+  int y, x;  // Its first output.
 };
 
 // The tiles that are multiplied together, in order of x. A tap that falls off the map for the tiles
@@ -99,7 +22,7 @@ class TileBlock {
   };
 
   explicit TileBlock(const Plans& plans)
-      : y_(plans.y), x_(plans.x), y_rows_(y_.count()), x_rows_(x_.count()) {}
+      : y_(plans.y), x_(plans.x), y_rows_(y_.slots()), x_rows_(x_.slots()) {}
 
   // Tiles are numbered along x, then y, then the images.
   void select(int64_t first, int64_t count) {
@@ -107,12 +30,12 @@ class TileBlock {
     size_ = 0;
     const auto add_columns = [&](int64_t begin, int64_t end) {
       for (int64_t offset = begin; offset < end; ++offset) {
-        const int x = int((first + offset) % across);
+        const int x = x_.first_output(int((first + offset) % across));
         const int64_t row = (first + offset) / across;
-        Tile tile{row / down, int(row % down), x};
+        int64_t image = row / down, y = row % down;
         for (int64_t index = offset; index < count; index += across) {
-          tiles_[size_++] = tile;
-          if (++tile.y == down) tile.y = 0, ++tile.image;
+          tiles_[size_++] = {image, y_.first_output(int(y)), x};
+          if (++y == down) y = 0, ++image;
         }
       }
     };
@@ -136,8 +59,8 @@ class TileBlock {
   void find_rows(const AxisPlan& plan, int Tile::* position, std::vector<Rows>& rows) const {
     for (int slot = 0; slot < plan.slots(); ++slot) {
       const auto is_outside = [&](int64_t row) {
-        const int centre = tiles_[row].*position * plan.step;
-        const int* offset = plan.samples[slot].offset;
+        const int centre = tiles_[row].*position * plan.stride;
+        const int* offset = plan.taps[slot].offset;
         return !plan.winograd && unsigned(centre + offset[0]) >= unsigned(plan.side) &&
                unsigned(centre + offset[1]) >= unsigned(plan.side);
       };
@@ -154,139 +77,210 @@ class TileBlock {
   Tile tiles_[kMostTiles];
 };
 
-// A tile's samples are runs of channels stored as (point, slot), and its products as (point).
+// Runs of `length` channels, as (tile, point, slot) for samples and (tile, point) for products.
+template <typename Real>
+struct Runs {
+  Real* data;
+  int64_t tile_pitch, length;
+};
+
 template <typename Real>
 class Tiles {
+  using V = Vec<Real>;
   using W = Winograd<Real>;
+  static constexpr int kNoSlope = -1;
 
  public:
-  Tiles(const Plans& plans, int64_t longest_run)
-      : y_(plans.y), x_(plans.x), zeros_(longest_run), unused_(longest_run) {}
+  Tiles(const Plans& plans, const TileBlock& block, int64_t longest_run)
+      : y_(plans.y), x_(plans.x), block_(block), slots_(plans.slots()), zeros_(longest_run) {}
 
-  static int64_t sample_index(const Plans& plans, int64_t i, int64_t j) {
-    return sample_index(plans.y, plans.x, i, j);
+  void gather(Images<Real> input, Runs<Real> samples) const {
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      gather_slot(input, slot, kNoSlope, {0, block_.size()},
+                  {samples.data + slot * samples.length, samples.tile_pitch, samples.length},
+                  slots_ * samples.length);
+    }
   }
 
-  void gather(const Real* image, int64_t pitch, Tile tile, Real* samples, int64_t length) const {
-    const auto sample = [&](int i, int j) { return samples + sample_index(y_, x_, i, j) * length; };
-    // A sample that is just a pixel is not copied if a transform is about to read it.
-    const auto fetch = [&](int i, int j) -> const Real* {
-      Term<Real> terms[4];
-      int count = 0;
-      each_corner(tile, i, j, false, [&](int64_t pixel, double weight, double, double) {
-        terms[count++] = {image + pixel * pitch, Real(weight)};
+  // The transpose of gather, added to `grad_input`.
+  void scatter(Runs<Real> samples, Images<Real> grad_input) const {
+    const int64_t point_pitch = slots_ * samples.length;
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      const auto rows = block_.rows_of(slot);
+      with_maps<true>(slot, kNoSlope, [&]<typename Y, typename X>(const Y y, const X x) {
+        const Slot lines = lines_of(slot);
+        for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
+          const auto pixels = inputs_of<Y::kOut, X::kOut>(grad_input, t, lines, nullptr);
+          const Real* grads = samples.data + t * samples.tile_pitch + slot * samples.length;
+          for (int64_t c = 0; c < samples.length; c += kLanes<Real>) {
+            transform<Real>(
+                y, x,
+                [&](int i, int j) FRACCONV_LAMBDA {
+                  return load(grads + (i * X::kIn + j) * point_pitch + c);
+                },
+                [&](int i, int j, V grad) FRACCONV_LAMBDA {
+                  if (Real* pixel = pixels[i][j]) store(pixel + c, load(pixel + c) + grad);
+                });
+          }
+        }
       });
-      if (y_.winograd || x_.winograd) {
-        if (count == 0) return zeros_.data();
-        if (count == 1 && terms[0].scale == 1) return terms[0].source;
-      }
-      combine(sample(i, j), length, terms, count);
-      return sample(i, j);
-    };
-    if (y_.winograd || x_.winograd)
-      return along_both<typename W::Input>(y_.count(), x_.count(), length, fetch, sample, sample);
-    for (int i = 0; i < y_.count(); ++i) {
-      for (int j = 0; j < x_.count(); ++j) fetch(i, j);
     }
   }
 
-  // The transpose of gather, added to `grad_image`, and the interpolated axes' share of the
-  // field's gradient, for which `image` is the input. Either may be null. Overwrites `samples`.
-  void scatter(Real* samples, int64_t length, Tile tile, Real* grad_image, int64_t grad_pitch,
-               const Real* image, int64_t pitch, double* grad_field) const {
-    const auto sample = [&](int i, int j) { return samples + sample_index(y_, x_, i, j) * length; };
-    if (y_.winograd || x_.winograd) {
-      along_both<typename W::InputTransposed>(y_.count(), x_.count(), length, sample, sample,
-                                              sample);
-    }
-    for (int i = 0; i < y_.count(); ++i) {
-      for (int j = 0; j < x_.count(); ++j) {
-        const Real* grad = sample(i, j);
-        each_corner(tile, i, j, grad_field,
-                    [&](int64_t pixel, double weight, double by_y, double by_x) {
-                      if (grad_image && weight != 0)
-                        add_to(grad_image + pixel * grad_pitch, grad, length, Real(weight));
-                      if (!grad_field || (by_y == 0 && by_x == 0)) return;
-                      const double dot = Plans::dot(grad, image + pixel * pitch, length);
-                      grad_field[0] += by_y * dot, grad_field[1] += by_x * dot;
-                    });
+  // The interpolated axes' share of the field's gradient.
+  void add_field_gradient(Images<Real> input, Runs<Real> grads, double* grad_field) const {
+    const int64_t points = y_.points() * x_.points(), length = grads.length;
+    const Scratch<Real> slopes(block_.size() * points * length);
+    for (int axis = 0; axis < 2; ++axis) {
+      for (int64_t slot = 0; slot < slots_; ++slot) {
+        if (tap_of_slot(axis, slot).rate == 0) continue;
+        const auto rows = block_.rows_of(slot);
+        gather_slot(input, slot, axis, rows, {slopes.data(), points * length, length}, length);
+        for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
+          V sum = Real(0);
+          for (int64_t point = 0; point < points; ++point) {
+            sum += Plans::dot(&slopes[(t * points + point) * length],
+                              grads.data + t * grads.tile_pitch + (point * slots_ + slot) * length,
+                              length);
+          }
+          grad_field[axis] += sum.sum();
+        }
       }
     }
   }
 
-  // Overwrites `products`.
-  void write_outputs(Real* products, int64_t length, Tile tile, const Real* bias, Real* image,
-                     int64_t pitch) const {
-    const auto product = [&](int i, int j) { return products + (i * x_.points() + j) * length; };
-    const auto output = [&](int i, int j) {
-      return output_at(image, pitch, tile, i, j, unused_.data());
-    };
-    along_both<typename W::Output>(y_.points(), x_.points(), length, product, product, output,
-                                   bias);
+  void write_outputs(Runs<Real> products, const Real* bias, Images<Real> output) const {
+    with_output_maps<typename W::Output>([&]<typename Y, typename X>(const Y y, const X x) {
+      for (int64_t t = 0; t < block_.size(); ++t) {
+        const auto pixels = outputs_of<Y::kOut, X::kOut>(output, t, nullptr);
+        const Real* sums = products.data + t * products.tile_pitch;
+        for (int64_t c = 0; c < products.length; c += kLanes<Real>) {
+          const V shift = load(bias + c);
+          transform<Real>(
+              y, x,
+              [&](int i, int j) FRACCONV_LAMBDA {
+                return load(sums + (i * X::kIn + j) * products.length + c);
+              },
+              [&](int i, int j, V value) FRACCONV_LAMBDA {
+                if (pixels[i][j]) store(pixels[i][j] + c, value + shift);
+              });
+        }
+      }
+    });
   }
 
-  void read_output_gradient(const Real* image, int64_t pitch, Tile tile, Real* products,
-                            int64_t length) const {
-    const auto product = [&](int i, int j) { return products + (i * x_.points() + j) * length; };
-    const auto output = [&](int i, int j) {
-      return output_at<const Real>(image, pitch, tile, i, j, zeros_.data());
-    };
-    along_both<typename W::OutputTransposed>(y_.outputs_per_tile(), x_.outputs_per_tile(), length,
-                                             output, product, product);
+  void read_output_gradient(Images<Real> grad_output, Runs<Real> products) const {
+    with_output_maps<typename W::OutputTransposed>([&]<typename Y, typename X>(Y y, X x) {
+      for (int64_t t = 0; t < block_.size(); ++t) {
+        from_pixels(y, x, outputs_of<Y::kIn, X::kIn>(grad_output, t, zeros_.data()),
+                    products.data + t * products.tile_pitch, products.length, products.length);
+      }
+    });
   }
 
  private:
-  static FRACCONV_INLINE int64_t sample_index(const AxisPlan& y, const AxisPlan& x, int64_t i,
-                                              int64_t j) {
-    return x.winograd && !y.winograd ? j * y.count() + i : i * x.count() + j;
+  template <int kRows, int kColumns>
+  using Pixels = std::array<std::array<Real*, kColumns>, kRows>;
+
+  FRACCONV_INLINE const Tap<double>& tap_of_slot(int axis, int64_t slot) const {
+    return axis ? x_.taps[slot % x_.slots()] : y_.taps[slot / x_.slots()];
   }
 
-  // Transforms a rows x columns grid along each Winograd axis, or copies it if there is none.
-  template <typename Transform, typename In, typename Between, typename Out>
-  FRACCONV_INLINE void along_both(int rows, int columns, int64_t length, In in, Between between,
-                                  Out out, const Real* bias = nullptr) const {
-    const bool both = y_.winograd && x_.winograd;
-    for (int j = 0; y_.winograd && j < columns; ++j) {
-      transform<Transform>(
-          length, [&](int i) { return in(i, j); },
-          [&](int i) { return both ? between(i, j) : out(i, j); }, both ? nullptr : bias);
-    }
-    for (int i = 0; x_.winograd && i < (both ? Transform::kOut : rows); ++i) {
-      transform<Transform>(
-          length, [&](int j) -> const Real* { return both ? between(i, j) : in(i, j); },
-          [&](int j) { return out(i, j); }, bias);
-    }
-    if (y_.winograd || x_.winograd) return;
-    transform<typename W::Identity>(
-        length, [&](int) { return in(0, 0); }, [&](int) { return out(0, 0); }, bias);
+  // With an axis for `slope`, the samples' derivatives by the field along it.
+  __attribute__((noinline)) void gather_slot(Images<Real> input, int64_t slot, int slope,
+                                             TileBlock::Rows rows, Runs<Real> samples,
+                                             int64_t point_pitch) const {
+    with_maps<false>(slot, slope, [&]<typename Y, typename X>(const Y y, const X x) {
+      const Slot lines = lines_of(slot);
+      for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
+        from_pixels(y, x, inputs_of<Y::kIn, X::kIn>(input, t, lines, zeros_.data()),
+                    samples.data + t * samples.tile_pitch, point_pitch, samples.length);
+      }
+    });
   }
 
-  // Calls `body(pixel, weight, its slope by the field's height, and by its width)`.
-  template <typename Body>
-  FRACCONV_INLINE void each_corner(Tile tile, int i, int j, bool with_slope, Body body) const {
-    const Tap<double>&row = y_.samples[i], &column = x_.samples[j];
-    for (int y_end = 0; y_end < 2 && row.uses(y_end, with_slope); ++y_end) {
-      const int y = tile.y * y_.step + row.offset[y_end];
-      if (y < 0 || y >= y_.side) continue;
-      for (int x_end = 0; x_end < 2 && column.uses(x_end, with_slope); ++x_end) {
-        const int x = tile.x * x_.step + column.offset[x_end];
-        if (x < 0 || x >= x_.side) continue;
-        body(int64_t{y} * x_.side + x, row.weight(y_end) * column.weight(x_end),
-             row.slope(y_end) * column.weight(x_end), row.weight(y_end) * column.slope(x_end));
+  template <typename Y, typename X>
+  static FRACCONV_INLINE void from_pixels(const Y& y, const X& x,
+                                          const Pixels<Y::kIn, X::kIn>& pixels, Real* target,
+                                          int64_t point_pitch, int64_t length) {
+    for (int64_t c = 0; c < length; c += kLanes<Real>) {
+      transform<Real>(
+          y, x, [&](int i, int j) FRACCONV_LAMBDA { return load(pixels[i][j] + c); },
+          [&](int i, int j, V value) FRACCONV_LAMBDA {
+            store(target + (i * X::kOut + j) * point_pitch + c, value);
+          });
+    }
+  }
+
+  // Calls `body(along y, along x)` with the maps from a slot's pixels to its samples.
+  template <bool kTransposed, typename Body>
+  FRACCONV_INLINE void with_maps(int64_t slot, int slope, Body body) const {
+    const auto with_map = [&](int axis, auto next) {
+      using Input = std::conditional_t<kTransposed, typename W::InputTransposed, typename W::Input>;
+      const Tap<double>& tap = tap_of_slot(axis, slot);
+      if ((axis ? x_ : y_).winograd) return next(Input{});
+      if (!tap.uses(1, axis == slope)) return next(Identity<Real>{});
+      const auto weight = [&](int end) { return axis == slope ? tap.slope(end) : tap.weight(end); };
+      next(Blend<Real, kTransposed>{Real(weight(0)), Real(weight(1))});
+    };
+    with_map(0, [&](auto y) { with_map(1, [&](auto x) { body(y, x); }); });
+  }
+
+  template <typename Transform, typename Body>
+  FRACCONV_INLINE void with_output_maps(Body body) const {
+    const auto with_map = [](const AxisPlan& plan, auto next) {
+      plan.winograd ? next(Transform{}) : next(Identity<Real>{});
+    };
+    with_map(y_, [&](auto y) { with_map(x_, [&](auto x) { body(y, x); }); });
+  }
+
+  struct Line {
+    int64_t first, step, end;
+  };
+  // The pixels that a slot reads for the output at the origin.
+  struct Slot {
+    Line y, x;
+  };
+  Slot lines_of(int64_t slot) const {
+    const int *y = tap_of_slot(0, slot).offset, *x = tap_of_slot(1, slot).offset;
+    return {{y[0], y[1] - y[0], y_.side}, {x[0], x[1] - x[0], x_.side}};
+  }
+
+  template <int kRows, int kColumns>
+  static FRACCONV_INLINE auto grid(Images<Real> images, int64_t image, Line y, Line x,
+                                   Real* outside) {
+    Pixels<kRows, kColumns> pixels;
+    Real* corner = images.data + image * y.end * x.end * images.pitch;
+    for (int i = 0; i < kRows; ++i) {
+      for (int j = 0; j < kColumns; ++j) {
+        const uint64_t row = y.first + i * y.step, column = x.first + j * x.step;
+        const bool inside = (row < uint64_t(y.end)) & (column < uint64_t(x.end));
+        pixels[i][j] = inside ? corner + (row * x.end + column) * images.pitch : outside;
       }
     }
+    return pixels;
   }
 
-  template <typename Element>
-  FRACCONV_INLINE Element* output_at(Element* image, int64_t pitch, Tile tile, int i, int j,
-                                     Element* outside) const {
-    const int64_t y = tile.y * y_.outputs_per_tile() + i, x = tile.x * x_.outputs_per_tile() + j;
-    return y < y_.outputs && x < x_.outputs ? image + (y * x_.outputs + x) * pitch : outside;
+  template <int kRows, int kColumns>
+  FRACCONV_INLINE auto inputs_of(Images<Real> images, int64_t t, const Slot& slot,
+                                 Real* outside) const {
+    const Tile tile = block_[t];
+    const Line y{slot.y.first + int64_t{tile.y} * y_.stride, slot.y.step, slot.y.end};
+    const Line x{slot.x.first + int64_t{tile.x} * x_.stride, slot.x.step, slot.x.end};
+    return grid<kRows, kColumns>(images, tile.image, y, x, outside);
+  }
+
+  template <int kRows, int kColumns>
+  FRACCONV_INLINE auto outputs_of(Images<Real> images, int64_t t, Real* outside) const {
+    const Tile tile = block_[t];
+    return grid<kRows, kColumns>(images, tile.image, {tile.y, y_.spacing, y_.outputs},
+                                 {tile.x, x_.spacing, x_.outputs}, outside);
   }
 
   const AxisPlan &y_, &x_;
+  const TileBlock& block_;
+  int64_t slots_;
   Zeros<Real> zeros_;
-  Scratch<Real> unused_;
 };
 
 }  // namespace fracconv::FRACCONV_ISA

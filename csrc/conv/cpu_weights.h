@@ -117,6 +117,9 @@ struct WeightBlock {
 struct Plans {
   AxisPlan y, x;
 
+  int64_t points() const { return y.points() * x.points(); }
+  int64_t slots() const { return int64_t{y.slots()} * x.slots(); }
+
   // `sample(i, j)` is where the run of sample (i, j) goes.
   template <typename Real, typename Sample>
   void pack(const Map& weight, const WeightBlock& block, Sample sample) const {
@@ -146,16 +149,16 @@ struct Plans {
       if ((axis ? x : y).interpolates) continue;
       axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
       for (int64_t first = 0; first < size; first += 1024) {
-        grad_field[axis] += dot(&taps[first], &mixed[first], std::min<int64_t>(1024, size - first));
+        grad_field[axis] += dot(&taps[first], &mixed[first], std::min<int64_t>(1024, size - first)).sum();
       }
     }
   }
 
   template <typename Real>
-  static FRACCONV_INLINE Real dot(const Real* a, const Real* b, int64_t length) {
+  static FRACCONV_INLINE Vec<Real> dot(const Real* a, const Real* b, int64_t length) {
     Vec<Real> sum = Real(0);
     for (int64_t i = 0; i < length; i += kLanes<Real>) sum += load(a + i) * load(b + i);
-    return sum.sum();
+    return sum;
   }
 
  private:

@@ -16,6 +16,7 @@ from fracconv.ops.library import (
     backward_is_native,
     define,
     gradients_through,
+    register_autograd,
     register_fallback,
 )
 
@@ -60,7 +61,7 @@ def frac_conv2d(
         # Depthwise with a channel multiplier: the depthwise kernels beat many tiny products.
         input, groups = _repeat_channels(input, weight.shape[0] // groups), weight.shape[0]
     fields = (field, 1.0, 1.0) if isinstance(field, Tensor) else (None, *field)
-    output: Tensor = _forward(input, weight, bias, *fields, *stride, groups)
+    output: Tensor = _call(input, weight, bias, *fields, *stride, groups)
     return output
 
 
@@ -130,7 +131,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 register_fallback(_forward, _through_reference)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, _fake_backward, lib=LIBRARY)
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+_call = register_autograd(_forward, _save, _differentiate)
 flops.register_formulas()
 if extensions.load("cuda").module is not None:
     LIBRARY.impl(_forward, conv_cuda.forward, "CUDA")

@@ -27,6 +27,32 @@ def register_fallback(op: Any, function: Callable[..., Any]) -> None:
     LIBRARY.impl(op, function, "CompositeExplicitAutograd")
 
 
+def register_autograd(
+    op: Any, save: Callable[..., None], differentiate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Returns a quicker way to call `op`. Torch's generic wrapper costs more than a small kernel."""
+    torch.library.register_autograd(op, differentiate, setup_context=save, lib=LIBRARY)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            output = op(*arguments)
+        save(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type(op.name().split("::")[1], (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return function.apply(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    return call
+
+
 def backward_is_native(tensor: Tensor) -> bool:
     """The backward kernels cannot themselves be differentiated or transformed."""
     device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else None

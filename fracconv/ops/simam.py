@@ -14,6 +14,7 @@ from fracconv.ops.library import (
     backward_is_native,
     define,
     gradients_through,
+    register_autograd,
     register_fallback,
 )
 
@@ -37,7 +38,7 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     """
     if not runs_natively(input):
         return reference.simam(input, e_lambda)
-    output: Tensor = _forward(input, check_simam(input, e_lambda))[0]
+    output: Tensor = _call(input, check_simam(input, e_lambda))[0]
     return output
 
 
@@ -65,9 +66,8 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
         return None, None
     if backward_is_native(input):
         return _backward(grad, input, stats), None
-    return gradients_through(lambda x: reference.simam(x, ctx.e_lambda), [input], [True], grad)[
-        0
-    ], None
+    (found,) = gradients_through(lambda x: reference.simam(x, ctx.e_lambda), [input], [True], grad)
+    return found, None
 
 
 register_fallback(
@@ -75,4 +75,4 @@ register_fallback(
 )
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, lambda grad, input, stats: empty_map(input), lib=LIBRARY)
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+_call = register_autograd(_forward, _save, _differentiate)

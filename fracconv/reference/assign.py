@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fracconv.backends import is_exporting, is_transformed
+from fracconv.backends import can_read_values, is_transformed
 from fracconv.checks import check_assign
 
 
@@ -73,12 +73,6 @@ def iou_dtype(pred_boxes: Tensor, gt_boxes: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (pred_boxes.dtype, gt_boxes.dtype) else torch.float32
 
 
-def _can_read_values(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not (
-        torch.compiler.is_compiling() or is_exporting() or is_transformed()
-    )
-
-
 def _check_truth(gt_boxes: Tensor, gt_labels: Tensor, classes: int) -> None:
     problems = {
         "gt_labels must be below the number of classes": gt_labels >= classes,
@@ -86,7 +80,7 @@ def _check_truth(gt_boxes: Tensor, gt_labels: Tensor, classes: int) -> None:
         & ~gt_boxes.isfinite().all(2),
     }
     for message, wrong in problems.items():
-        if _can_read_values(wrong):
+        if can_read_values(wrong):
             if wrong.any():
                 raise ValueError(f"{message}, but is not at {wrong.nonzero()[0].tolist()}")
         elif not is_transformed():
@@ -121,7 +115,7 @@ def _assign_image(
     # Dropping the others saves most of the work, but gives shapes that depend on values.
     chosen = (
         pool.nonzero()[:, 0]
-        if _can_read_values(pool)
+        if can_read_values(pool)
         else torch.arange(len(pool), device=pool.device)
     )
     if len(chosen) == 0:

@@ -1,19 +1,22 @@
 """Fractional convolution in plain PyTorch.
 
-Each axis is either folded into the weight, or sampled: the input is interpolated at every tap, with
-each output's taps side by side, so that conv2d steps over them with a stride of the tap count.
+Each axis is either folded into the weight, or sampled: the input is interpolated at every tap, and
+conv2d takes the samples as further channels, or with groups steps over them side by side.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fracconv.backends import is_exporting
+from fracconv.backends import can_read_values, is_eager, is_exporting
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, autocast_conv, check_conv
 from fracconv.layout import is_channels_last, laid_out_like
-from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, fold, folded_radius, tap_positions
+from fracconv.reference.sampling import side_by_side, tap_samples
+from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, fold, folded_radius
 
 
 def frac_conv2d(
@@ -32,61 +35,90 @@ def frac_conv2d(
         return frac_conv2d(input[None], weight, bias, field=field, stride=stride, groups=groups)[0]
 
     kernel_size = [int(size) for size in weight.shape[2:]]
-    sides: Sequence[float | Tensor]
-    sides = _tensor_sides(field, kernel_size) if isinstance(field, Tensor) else field
-    x, steps, padding, dilation = input, [min(step, MAX_SIDE) for step in stride], [0, 0], [1, 1]
-    for axis in (0, 1):
-        taps, side = kernel_size[axis], sides[axis]
-        if isinstance(side, Tensor) or _is_worth_sampling(taps, side, weight.shape[0] // groups):
-            x, steps[axis] = _sample(x, 2 + axis, taps, side, steps[axis]), taps
+    sides, known = _sides(field, kernel_size)
+    learns = isinstance(field, Tensor) and field.requires_grad and torch.is_grad_enabled()
+    gaps = [
+        None if side is None or side > MAX_FOLDED_FIELD or learns else exact_dilation(taps, side)
+        for taps, side in zip(kernel_size, known, strict=True)
+    ]
+    pixels = [
+        taps
+        if gap
+        else math.inf
+        if side is None or side > MAX_FOLDED_FIELD
+        else 2 * folded_radius(taps, side, learns) + 1
+        for taps, side, gap in zip(kernel_size, known, gaps, strict=True)
+    ]
+    steps = [min(step, MAX_SIDE) for step in stride]
+    sampled = _axes_to_sample(input, weight, pixels, steps, learns)
+
+    folded = [None if sampled[axis] or gaps[axis] else known[axis] for axis in (0, 1)]
+    growth = torch.stack([side - side.detach() for side in sides]) if learns else None  # type: ignore[union-attr]
+    x, weight = input, fold(weight, (folded[0], folded[1]), growth)
+    padding, dilation = [0, 0], [1, 1]
+    for axis, taps in enumerate(kernel_size):
+        if not sampled[axis]:
+            dilation[axis] = gaps[axis] or 1
+            padding[axis] = dilation[axis] * (int(pixels[axis]) - 1) // 2
             continue
-        padding[axis] = folded_radius(taps, side)
-        if spacing := exact_dilation(taps, side):
-            dilation[axis] = spacing
+        samples = tap_samples(x, 2 + axis, taps, sides[axis], known[axis], steps[axis])
+        if groups == 1:
+            x, weight = torch.cat(samples, 1), torch.cat(weight.split(1, 2 + axis), 1)
         else:
-            weight = fold(weight, 2 + axis, side)
-    output = F.conv2d(
-        x.to(input.dtype), weight.to(input.dtype), bias, steps, padding, dilation, groups
-    )
+            x = side_by_side(samples, 2 + axis, not is_exporting() and is_channels_last(input))
+        steps[axis] = 1 if groups == 1 else taps
+    output = F.conv2d(x.to(input.dtype), weight, bias, steps, padding, dilation, groups)
     return output if is_exporting() else laid_out_like(output, input)
 
 
-def _tensor_sides(field: Tensor, kernel_size: list[int]) -> list[Tensor]:
-    sides = [field[axis] if kernel_size[axis] > 1 else field[axis].nan_to_num() for axis in (0, 1)]
-    nan_unless_finite = (sides[0] * 0 + sides[1] * 0).detach()
+def _sides(
+    field: tuple[float, float] | Tensor, kernel_size: list[int]
+) -> tuple[Sequence[float | Tensor], list[float | None]]:
+    """The field along each axis, and its value where that may be known here."""
+    if not isinstance(field, Tensor):
+        return field, [
+            side if taps > 1 else 1 for side, taps in zip(field, kernel_size, strict=True)
+        ]
+    values = field.tolist() if can_read_values(field) else [math.nan]
+    if all(1 <= value < math.inf for value in values):
+        sides: Sequence[float | Tensor] = field.unbind() if field.requires_grad else values
+        return sides, _sides((values[0], values[1]), kernel_size)[1]
+    pair = [field[axis] if kernel_size[axis] > 1 else field[axis].nan_to_num() for axis in (0, 1)]
+    nan_unless_finite = (pair[0] * 0 + pair[1] * 0).detach()
     # Not clamp, whose gradient at exactly 1 differs between releases of torch.
-    return [torch.where(side < 1, 1, side) + nan_unless_finite for side in sides]
+    sides = [torch.where(side < 1, 1, side) + nan_unless_finite for side in pair]
+    return sides, [None if taps > 1 else 1 for taps in kernel_size]
 
 
-def _is_worth_sampling(taps: int, field: float, outputs_per_group: int) -> bool:
-    if taps == 1 or field > MAX_FOLDED_FIELD:
-        return taps > 1
-    if is_exporting() or exact_dilation(taps, field):
-        return False
-    # Interpolating one tap costs about as much as 160 multiply-adds do within conv2d.
-    extra_pixels = 2 * folded_radius(taps, field) + 1 - taps
-    return extra_pixels * max(outputs_per_group, 16) > 160 * taps
+def _axes_to_sample(
+    input: Tensor, weight: Tensor, pixels: list[float], steps: list[int], learns: bool
+) -> Sequence[bool]:
+    """`pixels` is how wide each axis would fold. An exported graph samples only what it must."""
+    outputs, inputs, *taps = (int(size) for size in weight.shape)
+    choices = [
+        [True] if width == math.inf else [False, True][: 1 + (width > count and not is_exporting())]
+        for width, count in zip(pixels, taps, strict=True)
+    ]
+    if len(choices[0]) == len(choices[1]) == 1:
+        return choices[0] + choices[1]
+    # Costs are in conv2d's multiply-adds for each element of the input, as measured on a CPU.
+    per_group = outputs * inputs // int(input.shape[1])
+    product = 2 * per_group if inputs == 1 else max(per_group, 16) * (input.itemsize / 4) ** 0.75
+    # A compiled graph must not depend on the input's size.
+    elements = max(input.numel(), 1) if is_eager(input) else 2**20
 
+    def cost(sampled: Sequence[bool]) -> float:
+        kernel, made, total = 1.0, 1.0, 0.0
+        for axis in (0, 1):
+            kernel *= taps[axis] if sampled[axis] else pixels[axis]
+            if sampled[axis]:
+                total += 60 * made + 4e5 * (1 + taps[axis]) / elements
+                made *= taps[axis] / steps[axis]
+                total += (200 if learns else 100) * made
+        folding = 60 * outputs * inputs / elements
+        return total + kernel * (product / (steps[0] * steps[1]) + folding)
 
-def _sample(x: Tensor, dim: int, taps: int, field: float | Tensor, stride: int) -> Tensor:
-    size = x.shape[dim]
-    outward = torch.arange(1 - taps, taps, 2, device=x.device).sign()
-    # Measured outwards, so that on a pixel the gradient is the one for a growing field.
-    reach = tap_positions(taps, field, x.device) * outward
-    whole = reach.detach().floor()
-    near = whole.nan_to_num().clamp(max=MAX_SIDE).long() * outward
-    centres = torch.arange(0, size, stride, device=x.device)[:, None]
-
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    padded = F.pad(x.to(dtype), (1, 0) if dim == 3 else (0, 0, 1, 0))
-    # index_select is quick only when whole rows of memory move.
-    last = not is_exporting() and is_channels_last(x)
-    padded, dim = (padded.permute(0, 2, 3, 1), dim - 1) if last else (padded, dim)
-
-    def pixels_at(offsets: Tensor) -> Tensor:
-        index = (centres + offsets).flatten()
-        return padded.index_select(dim, torch.where((index >= 0) & (index < size), index + 1, 0))
-
-    fraction = (reach - whole + torch.zeros_like(centres)).reshape(-1, *[1] * (3 - dim)).to(dtype)
-    samples = torch.lerp(pixels_at(near), pixels_at(near + outward), fraction)
-    return samples.permute(0, 3, 1, 2) if last else samples
+    best, *others = itertools.product(*choices)
+    for other in others:
+        best = other if cost(other) < cost(best) else best
+    return best
