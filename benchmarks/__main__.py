@@ -94,7 +94,7 @@ def race_sweep(
             for race in sweep.races(op, arguments.seed, count, device, arguments.through, timed):
                 status.update(f"{op}: {race.shape}")
                 races.append(race)
-        console.print(f"{op}: every alternative gave the same results as fracconv.")
+        console.print(f"{op}: the kernels and the fallback gave the same results.")
     if races:
         sweep.print_tables(races, console)
     return races

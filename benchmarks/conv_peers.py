@@ -100,7 +100,9 @@ def pytorch_route(
         return (mixing.transpose(0, 1) if stacked[0] else mixing).flatten(0, 1).flatten(1)
 
     fixed = [axis.field for axis in axes]
-    prepared = mixing_for(torch.tensor(fixed, dtype=torch.float32, device=like.device)).to(like.dtype)
+    prepared = mixing_for(torch.tensor(fixed, dtype=torch.float32, device=like.device)).to(
+        like.dtype
+    )
 
     def kernel_of(weight: Tensor, field: Tensor | None) -> Tensor:
         if all(kept) and not any(stacked):
@@ -145,7 +147,9 @@ def deformable(axes: tuple[Axis, Axis], like: Tensor) -> Convolution:
         offsets = (_positions(axes, field) - grid).view(1, -1, 1, 1)
         return offsets.expand(len(like), -1, *size).contiguous()
 
-    prepared = offsets_for(torch.tensor([y.field, x.field], dtype=torch.float32, device=like.device))
+    prepared = offsets_for(
+        torch.tensor([y.field, x.field], dtype=torch.float32, device=like.device)
+    )
 
     def convolve(input: Tensor, weight: Tensor, field: Tensor | None = None) -> Tensor:
         source = F.pad(input, (0, extra[1], 0, extra[0])) if any(extra) else input

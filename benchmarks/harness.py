@@ -6,7 +6,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -104,12 +104,16 @@ def passes(
     return both
 
 
-def check(case: Case) -> None:
-    ours = case.contenders[0].run()
+def check(case: Case, trusted: Collection[str] | None = None) -> list[str]:
+    """Raises if a contender's results differ from ours. One outside `trusted` is only returned."""
+    ours, wrong = case.contenders[0].run(), []
     for contender in case.contenders[1:]:
         theirs = contender.run()
         if not contender.yardstick and not case.agree(ours, theirs):
-            raise AssertionError(f"{case.op} {case.shape} {case.mode}: {contender.name} disagrees")
+            wrong.append(f"{case.op} {case.shape} {case.mode}: {contender.name} disagrees")
+            if trusted is None or contender.name in trusted:
+                raise AssertionError(wrong[-1])
+    return wrong
 
 
 def without_slow_routes(case: Case, device: torch.device) -> Case:

@@ -1,6 +1,7 @@
 """Races freshly drawn cases against their best alternatives, and lists the worst ratios first."""
 
 import statistics
+import warnings
 from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
@@ -67,7 +68,9 @@ def races(
         interface = random.choices(INTERFACES[:3], [2, 2, 1])[0]
         dtype, cases = DRAWS[op](random, device, through or interface)
         for case in cases:
-            harness.check(case)
+            # Random shapes find faults in torch too. The fallback, our definition, must agree.
+            for message in harness.check(case, trusted=[FALLBACK]):
+                warnings.warn(f"{message} with fracconv and its fallback", stacklevel=1)
             if timed:
                 case = harness.without_slow_routes(case, device)
                 yield harness.race(case, device, dtype, seconds, memory=False)

@@ -30,7 +30,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx512"] = [
         *INSTRUCTION_SETS["avx2"],
         *(f"-mavx512{part}" for part in ("f", "vl", "bw", "dq")),
-        "-mavx512bf16",  # Only used after a check of its own, in csrc/conv/cpu_pairs.h.
+        "-mavx512bf16",  # Only used behind a check of its own.
     ]
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DFRACCONV_SANITIZE"]

@@ -72,7 +72,12 @@ class ImageAssigner {
     Best<Real> overlaps(params_.top_m);
     V lowest = Real(0);
     for (int64_t first = 0; first < pool_.candidates.size(); first += kWidth) {
-      const V overlap = iou(pool_.candidates.from(first).box, box);
+      const Box<V> other = pool_.candidates.from(first).box;
+      // Most pairs are apart, and need no division.
+      if (!((other.x1 < box.x2) & (other.x2 > box.x1) & (other.y1 < box.y2) & (other.y2 > box.y1))
+               .bits())
+        continue;
+      const V overlap = iou(other, box);
       each_lane(overlap > lowest, [&](int lane) {
         overlaps.offer({-overlap.raw[lane], int(first) + lane});
         lowest = std::max(-overlaps.to_beat().key, Real(0));

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
-#include "assign/formulas.h"
-#include "common/cpu_vector.h"
+#include "assign/cpu_predictions.h"
 
 namespace fracconv::FRACCONV_ISA {
 
@@ -136,22 +136,30 @@ struct Points {
   }
 };
 
-// The largest of a prediction's class logits, or NaN if any is.
-template <typename Real, typename T>
-FRACCONV_INLINE Real best_logit(const T* logits, int classes, int64_t stride) {
-  using Wide = RealOf<T>;
-  constexpr int lanes = kLanes<Wide>;
-  const auto keep = [](auto best, auto logit) {
-    return choose(logit == logit, larger(logit, best), logit);
+// The rank of the k-th highest of the scores from 0 to 1, by bisecting its bits: a few dozen
+// vector sweeps, where partitioning would mispredict a branch for every other score.
+template <typename Real>
+Ranked<Real> last_of_best(const Real* scores, int64_t padded, int k) {
+  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+  const auto count_above = [&](Real limit) {
+    int count = 0;
+    for (int64_t i = 0; i < padded; i += kLanes<Real>)
+      count += std::popcount((load(scores + i) > Vec<Real>(limit)).bits());
+    return count;
   };
-  if (stride == 1 && classes >= lanes) {
-    Vec<Wide> best = load(logits + classes - lanes);
-    for (int c = 0; c + lanes < classes; c += lanes) best = keep(best, load(logits + c));
-    return (!(best == best)).bits() ? Real(NAN) : Real(best.max());
+  Bits low = 0, high = bit_cast<Bits>(Real(1));
+  while (low < high) {
+    const Bits middle = low + (high - low) / 2;
+    count_above(bit_cast<Real>(middle)) < k ? high = middle : low = middle + 1;
   }
-  Wide best = widen(logits[0]);
-  for (int c = 1; c < classes; ++c) best = keep(best, widen(logits[c * stride]));
-  return Real(best);
+  Ranked<Real> last{-bit_cast<Real>(low), INT32_MAX};
+  int ties = k - count_above(-last.key);
+  for (int64_t i = 0; i < padded && ties > 0; i += kLanes<Real>) {
+    each_lane(load(scores + i) == Vec<Real>(-last.key), [&](int lane) {
+      if (--ties == 0) last.index = int(i) + lane;
+    });
+  }
+  return last;
 }
 
 template <typename Real>
@@ -170,61 +178,19 @@ class Pool {
     const int64_t count = indices.size(), cost = 8 * kWidth * (params.classes + 4);
     parallel_for(ceil_div(count, kWidth), grain_for(cost), [&](int64_t begin, int64_t end) {
       for (int64_t first = begin * kWidth; first < end * kWidth; first += kWidth) {
-        int rows[kWidth];
-        for (int lane = 0; lane < kWidth; ++lane)
-          rows[lane] = indices[std::min(first + lane, count - 1)];
-        const V obj =
-            vector_of<Real>([&](int lane) { return load_obj<Real>(params, image, rows[lane]); });
-        const V sums = class_sums(params, image, rows, obj);
+        const Predictions<Real> some(params, image, count - first,
+                                     [&](int lane) { return indices[first + lane]; });
+        const V sums = some.class_sums();
         for (int lane = 0; lane < kWidth && first + lane < count; ++lane) {
           candidates.set(first + lane,
-                         {load_box<Real>(params.pred_boxes, image, rows[lane]),
-                          grid.points.get(rows[lane]), obj.raw[lane], sums.raw[lane]});
+                         {load_box<Real>(params.pred_boxes, image, some.rows[lane]),
+                          grid.points.get(some.rows[lane]), some.obj.raw[lane], sums.raw[lane]});
         }
       }
     });
   }
 
  private:
-  template <typename Body>
-  static FRACCONV_INLINE void with_logits(const AssignParams& params, int64_t image, Body body) {
-    const View& view = params.cls_logits;
-    with_dtype(view.dtype, [&](auto element) {
-      body(static_cast<const decltype(element)*>(view.data) + image * view.strides[0],
-           view.strides[1], view.strides[2]);
-    });
-  }
-
-  // A lane per prediction: equal logits give equal sums wherever they stand, so ties stay ties.
-  static V class_sums(const AssignParams& params, int64_t image, const int* rows, V obj) {
-    constexpr int kChunk = 32;
-    V total = Real(0), chunk[kChunk];
-    for (int first = 0; first < params.classes; first += kChunk) {
-      const int count = std::min(kChunk, params.classes - first);
-      with_logits(params, image, [&](const auto* logits, int64_t row_stride, int64_t stride) {
-        for (int lane = 0; lane < kWidth; ++lane) {
-          const auto* row = logits + rows[lane] * row_stride + first * stride;
-          for (int c = 0; c < count; ++c) chunk[c].raw[lane] = Real(widen(row[c * stride]));
-        }
-      });
-      V sum = Real(0);
-      for (int c = 0; c < count; ++c) sum += other_class_cost(params.rule, chunk[c], obj);
-      total += sum;
-    }
-    return total;
-  }
-
-  // NaN for a prediction that takes no part: one with a NaN logit or a non-finite box.
-  static Real checked_best_logit(const AssignParams& params, int64_t image, int a) {
-    const Real obj = load_obj<Real>(params, image, a);
-    if (obj != obj || !load_box<Real>(params.pred_boxes, image, a).finite()) return Real(NAN);
-    Real best = 0;
-    with_logits(params, image, [&](const auto* logits, int64_t row_stride, int64_t stride) {
-      best = best_logit<Real>(logits + a * row_stride, params.classes, stride);
-    });
-    return best;
-  }
-
   static std::vector<int> find_members(const AssignParams& params, int64_t image,
                                        const Points<Real>& grid, const Truth<Real>& truth) {
     const int64_t runs = grid.reach.size(), padded = runs * grid.kRun, boxes = truth.boxes.size();
@@ -240,41 +206,49 @@ class Pool {
     if (params.keep >= 0) prefilter(params, image, grid, truth, flags);
 
     std::vector<int> members;
+    each_flagged(flags, padded, [&](int a) { members.push_back(a); });
+    size_t sound = 0;
+    for (size_t first = 0; first < members.size(); first += kWidth) {
+      const int count = int(std::min<size_t>(members.size() - first, kWidth));
+      const Predictions<Real> some(params, image, count,
+                                   [&](int lane) { return members[first + lane]; });
+      const V best = some.best_logits();
+      each_lane((best == best) & first_lanes<Real>(count),
+                [&](int lane) { members[sound++] = some.rows[lane]; });
+    }
+    members.resize(sound);
+    return members;
+  }
+
+  template <typename Body>
+  static FRACCONV_INLINE void each_flagged(const uint8_t* flags, int64_t padded, Body body) {
     for (int64_t first = 0; first < padded; first += 8) {
       if (load_bytes<uint64_t>(flags + first) == 0) continue;
       for (int a = int(first); a < first + 8; ++a) {
-        if (flags[a] & kMember) members.push_back(a);
+        if (flags[a]) body(a);
       }
     }
-    const auto is_broken = [&](int a) { return std::isnan(checked_best_logit(params, image, a)); };
-    members.erase(std::remove_if(members.begin(), members.end(), is_broken), members.end());
-    return members;
   }
 
   static void prefilter(const AssignParams& params, int64_t image, const Points<Real>& grid,
                         const Truth<Real>& truth, uint8_t* flags) {
     const int count = params.predictions;
-    Scratch<Real> scores(round_up(count, kWidth)), sorted(count);
-    const int64_t grain = grain_for(kWidth * (params.classes + 32));
-    parallel_for(ceil_div(count, kWidth), grain, [&](int64_t begin, int64_t end) {
+    const int64_t padded = round_up(count, kWidth),
+                  grain = grain_for(kWidth * (params.classes + 32) / 4);
+    const Scratch<Real> scores(padded);
+    parallel_for(padded / kWidth, grain, [&](int64_t begin, int64_t end) {
       for (int first = int(begin) * kWidth; first < end * kWidth; first += kWidth) {
-        Real best[kWidth] = {}, obj[kWidth] = {};
-        for (int lane = 0; lane < kWidth && first + lane < count; ++lane) {
-          best[lane] = checked_best_logit(params, image, first + lane);
-          obj[lane] = load_obj<Real>(params, image, first + lane);
-        }
-        const V logit = load(best);
-        store(&scores[first], choose(logit == logit, confidence(logit, load(obj)), V(Real(-1))));
+        const Predictions<Real> some(params, image, count - first,
+                                     [&](int lane) { return first + lane; });
+        const V best = some.best_logits();
+        const auto counts = (best == best) & first_lanes<Real>(count - first);
+        store(&scores[first], choose(counts, confidence(best, some.obj), V(Real(-1))));
       }
     });
-    std::copy_n(scores.data(), count, sorted.data());
-    Real* cut = sorted.data() + params.keep - 1;
-    std::nth_element(sorted.data(), cut, sorted.data() + count, std::greater<Real>());
-    int ties = 1 + int(std::count(sorted.data(), cut, *cut));
-    for (int a = 0; a < count; ++a) {
-      const bool kept = scores[a] > *cut || (scores[a] == *cut && scores[a] >= 0 && ties-- > 0);
-      flags[a] = kept && flags[a] ? kMember | kKept : 0;
-    }
+    const Ranked<Real> last = last_of_best(scores.data(), padded, params.keep);
+    each_flagged(flags, grid.reach.size() * grid.kRun, [&](int a) {
+      flags[a] = last < Ranked<Real>{-scores[a], a} ? 0 : kMember | kKept;
+    });
 
     for (int64_t g = 0; g < truth.boxes.size(); ++g) {
       uint8_t seen = 0;

@@ -37,6 +37,10 @@ thread_local KeptBlocks kept;
 
 }  // namespace
 
+#ifdef __x86_64__
+const bool kHasBfloat16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
+#endif
+
 int64_t thread_count() { return torch::stable::get_num_threads(); }
 
 void run_ranges(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* body) {

@@ -1,10 +1,16 @@
 // Threads and working memory for the CPU kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "common/scalar.h"
+
 namespace fracconv {
+
+// Whether the processor has AVX-512's bfloat16 instructions.
+extern const bool kHasBfloat16;
 
 int64_t thread_count();
 
@@ -24,6 +30,11 @@ void parallel_for(int64_t count, int64_t grain, Body body) {
 
 // The grain for items of `cost` simple operations each: less work does not repay waking a thread.
 inline int64_t grain_for(int64_t cost) { return 1 + 32768 / (cost + 1); }
+
+// The start of part `index`, when `total` is cut into `parts` at multiples of `unit`.
+inline int64_t cut(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
+  return std::min(ceil_div(total, unit) * index / parts * unit, total);
+}
 
 struct Block {
   void* data;
@@ -47,6 +58,13 @@ class Scratch {
 
  private:
   Block block_;
+};
+
+template <typename Real>
+struct Zeros : Scratch<Real> {
+  explicit Zeros(int64_t count) : Scratch<Real>(count) {
+    std::fill_n(this->data(), count, Real(0));
+  }
 };
 
 }  // namespace fracconv

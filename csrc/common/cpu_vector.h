@@ -4,6 +4,7 @@
 // name is also the namespace of everything in it, which keeps the builds' symbols apart.
 #pragma once
 
+#include <array>
 #include <utility>
 
 #include "common/cpu_runtime.h"
@@ -103,20 +104,39 @@ struct Vec {
 
   friend FRACCONV_INLINE Vec exp(Vec x) { return exp2(x * Real(kLog2E)); }
 
-  // In float, for x up to 127. Below -125 it stays at 2^-125, clear of the slow subnormals.
+  // For x up to the largest exponent. Near the smallest it levels off, clear of the slow
+  // subnormals.
   friend FRACCONV_INLINE Vec exp2(Vec x) {
     if constexpr (sizeof(Real) == 4) {
+      // A minimax fit of 2^r on [-1/2, 1/2], within 1e-7.
+      const auto fraction = [](Vec r) FRACCONV_LAMBDA {
+        const Vec tail = (r * 0.00132647269f + 0.00967151266f) * r + 0.0555073374f;
+        return ((tail * r + 0.240222421f) * r + 0.693146978f) * r + 1.f;
+      };
+#ifdef __AVX512F__
+      const Vec power = _mm512_max_ps(Vec(-125.f).raw, x.raw);
+      const Vec whole = _mm512_roundscale_ps(power.raw, _MM_FROUND_NO_EXC);
+      return _mm512_scalef_ps(fraction(power - whole).raw, whole.raw);
+#else
       // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
       const Vec rounder = 0x1.8p23f + 127;
       const Vec power = larger(Vec(-125.f), x), whole = power + rounder;
-      const Vec r = power - (whole - rounder);
-      // A minimax fit of 2^r on [-1/2, 1/2], within 1e-7.
-      const Vec tail = (r * 0.00132647269f + 0.00967151266f) * r + 0.0555073374f;
-      const Vec fraction = ((tail * r + 0.240222421f) * r + 0.693146978f) * r + 1.f;
-      return fraction * Raw<float>(Raw<uint32_t>(whole.raw) << 23);
+      return fraction(power - (whole - rounder)) * Raw<float>(Raw<uint32_t>(whole.raw) << 23);
+#endif
     } else {
-      for (int lane = 0; lane < kLanes<Real>; ++lane) x.raw[lane] = std::exp2(x.raw[lane]);
-      return x;
+      const Vec rounder = 0x1.8p52 + 1023;
+      const Vec power = larger(Vec(-1021.), x), whole = power + rounder;
+      const Vec r = (power - (whole - rounder)) * (1 / kLog2E);
+      // Taylor's series, whose next term is below 1e-17.
+      constexpr auto kTerms = [] {
+        std::array<double, 14> terms{1};
+        for (int n = 1; n < 14; ++n) terms[n] = terms[n - 1] / n;
+        return terms;
+      }();
+      Vec fraction = kTerms[13];
+#pragma GCC unroll 13
+      for (int n = 12; n >= 0; --n) fraction = fraction * r + kTerms[n];
+      return fraction * Raw<double>(Raw<uint64_t>(whole.raw) << 52);
     }
   }
 
@@ -236,6 +256,15 @@ FRACCONV_INLINE void store(T* target, Vec<RealOf<T>> value) {
   if constexpr (std::is_same_v<T, RealOf<T>>) {
     memcpy(target, &value.raw, sizeof value.raw);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
+#ifdef __AVX512BF16__
+    if (kHasBfloat16) {
+      __m256i packed;
+      // Not the intrinsic, which a compiler may move ahead of the check.
+      asm volatile("vcvtneps2bf16 %1, %0" : "=v"(packed) : "v"(value.raw));
+      memcpy(target, &packed, sizeof packed);
+      return;
+    }
+#endif
     const auto bits = Raw<uint32_t>(value.raw);
     const auto rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
     const auto packed = __builtin_convertvector(value.raw == value.raw ? rounded : 0x7fc0u,

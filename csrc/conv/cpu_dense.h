@@ -24,8 +24,8 @@ struct DenseShape {
       : params(conv), inputs(conv.weight.channels), outputs(conv.weight.batch / conv.groups) {
     auto along_y = candidate_plans(conv.geometry, 0, conv.grad_field),
          along_x = candidate_plans(conv.geometry, 1, conv.grad_field);
-    const bool can_pair = conv.input.dtype == DType::bfloat16 && has_fast_pairs() &&
-                          std::min(inputs, outputs) >= 16;
+    const bool can_pair =
+        conv.input.dtype == DType::bfloat16 && has_fast_pairs() && std::min(inputs, outputs) >= 16;
     AxisPlan *best_y = &along_y[0], *best_x = &along_x[0];
     for (AxisPlan& y : along_y) {
       for (AxisPlan& x : along_x) {
@@ -46,7 +46,7 @@ struct DenseShape {
     const double each = y.points() * x.points(), samples = each * y.slots() * x.slots();
     const double reads = ceil_div(inputs, kLanes<Real>), writes = ceil_div(outputs, kLanes<Real>);
     const double products = inputs * (writes + 0.3) * (pairs ? 0.58 : 1) * x.coverage();
-    const double gathering = 6 + reads * (3 + 1.5 * (y.interpolates + x.interpolates));
+    const double gathering = (4 + 3 * reads) * (1 + 0.7 * (y.interpolates + x.interpolates));
     const double packing = 14.0 * inputs * round_up(outputs, kWidth) / kLanes<Real>;
     return params.groups *
            (samples * (tiles * (products + gathering) + packing) + tiles * each * (8 + 5 * writes));
@@ -67,10 +67,13 @@ struct DenseShape {
     };
   }
 
-  // Enough tiles to pay for streaming the weights past them, within a few megabytes.
-  static int64_t tiles_per_block(int64_t numbers_each) {
-    const int64_t fitting = (4 << 20) / (numbers_each * int64_t{sizeof(Real)});
-    return std::clamp<int64_t>(fitting / kTileRows * kTileRows, 2 * kTileRows,
+  // Enough tiles to pay for streaming the weights past them, and no more: they should stay in
+  // cache.
+  int64_t tiles_per_block(int64_t numbers_each) const {
+    const int64_t weights = points * slots * inputs * outputs * sizeof(Real);
+    const int64_t budget = std::clamp<int64_t>(2 * weights, 256 << 10, 4 << 20);
+    const int64_t fitting = budget / (numbers_each * int64_t{sizeof(Real)});
+    return std::clamp<int64_t>(fitting / kTileRows * kTileRows, 4 * kTileRows,
                                TileBlock::kMostTiles);
   }
   // Of `parts` near-equal blocks of `count` tiles.
@@ -80,7 +83,8 @@ struct DenseShape {
   }
   // Fewer threads than torch has, if the work would not pay for waking them.
   int64_t threads_for(int64_t images) const {
-    return int64_t(std::clamp<double>(cycles * images / params.input.batch / 16384, 1, thread_count()));
+    return int64_t(
+        std::clamp<double>(cycles * images / params.input.batch / 16384, 1, thread_count()));
   }
 };
 

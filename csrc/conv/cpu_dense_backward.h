@@ -80,8 +80,8 @@ class DenseBackward : DenseShape<Real> {
             kWidth};
   }
 
-  void run_part(int64_t group, int64_t channel_part, int64_t image_part, Products wanted, Real* grad_taps,
-                double* grad_field) const {
+  void run_part(int64_t group, int64_t channel_part, int64_t image_part, Products wanted,
+                Real* grad_taps, double* grad_field) const {
     const int64_t left = cut(inputs, channel_parts_, channel_part, kWidth);
     const int64_t channels = cut(inputs, channel_parts_, channel_part + 1, kWidth) - left;
     const int64_t panels = ceil_div(channels, kWidth), first_panel = left / kWidth;
@@ -116,9 +116,10 @@ class DenseBackward : DenseShape<Real> {
         (2 * params.input.pixels() * run + params.output.pixels() * grad_run) * sizeof(Real);
     const int64_t round = images_at_once(end - begin, bytes_each, 6 << 20);
     const bool scatters = wanted.samples && params.grad_input.data;
-    Staged<Real> input(wanted.weights || grad_field ? params.input : Map{}, group * inputs + left, 1, channels,
-                       round);
-    Staged<Real> grad_input(scatters ? params.grad_input : Map{}, group * inputs + left, 1, channels, round);
+    Staged<Real> input(wanted.weights || grad_field ? params.input : Map{}, group * inputs + left,
+                       1, channels, round);
+    Staged<Real> grad_input(scatters ? params.grad_input : Map{}, group * inputs + left, 1,
+                            channels, round);
     Staged<Real> grad_output(params.output, group * outputs, 1, outputs, round);
 
     const int64_t sample_pitch = odd_pitch<Real>(points * slots * run),
@@ -138,7 +139,8 @@ class DenseBackward : DenseShape<Real> {
       const int64_t blocks = ceil_div(count, most);
       for (int64_t index = 0; index < blocks; ++index) {
         Shape::select(block, count, blocks, index);
-        tiles.read_output_gradient(grad_output.images(), {products.data(), product_pitch, grad_run});
+        tiles.read_output_gradient(grad_output.images(),
+                                   {products.data(), product_pitch, grad_run});
         if (wanted.weights) tiles.gather(input.images(), runs);
         for (int64_t part = 0; part < points * panels * slots; ++part) {
           const int64_t point = part / slots / panels, column = part / slots % panels * kWidth,
@@ -151,7 +153,8 @@ class DenseBackward : DenseShape<Real> {
               wanted.weights ? &grad_packed[offset] : nullptr, blocks_in_stretch > 0);
         }
         if (scatters) tiles.scatter(runs, grad_input.images());
-        if (grad_field && wanted.samples) tiles.add_field_gradient(input.images(), runs, grad_field);
+        if (grad_field && wanted.samples)
+          tiles.add_field_gradient(input.images(), runs, grad_field);
         if (++blocks_in_stretch == kBlocksPerStretch) end_stretch();
       }
       grad_input.write_back();

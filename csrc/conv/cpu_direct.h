@@ -207,15 +207,15 @@ class Direct {
       for (const Phase& phase : phases_) {
         each_window(phase.count, [&](int64_t start, auto pixels) {
           const int64_t x = start * source_step();
-          const Run* last = std::copy_if(
-              phase.runs.begin(), phase.runs.end(), runs.data(), [&](const Run& run) {
+          const Run* last =
+              std::copy_if(phase.runs.begin(), phase.runs.end(), runs.data(), [&](const Run& run) {
                 return x + run.offset < source_.width &&
                        x + run.offset + (pixels + run.length - 2) * source_step() >= 0;
               });
-          Window<Real> window{{runs.data(), last},  {links.data(), link_count},
-                              x * source.pitch(),   source.pitch(),
-                              source_step() * source.pitch(), nullptr,
-                              target_step() * pitch};
+          Window<Real> window{
+              {runs.data(), last},  {links.data(), link_count},     x * source.pitch(),
+              source.pitch(),       source_step() * source.pitch(), nullptr,
+              target_step() * pitch};
           const int64_t place = (phase.first + start * target_step()) * pitch;
           for (int64_t c = 0; c < channels; c += lanes, window.source += depth * lanes) {
             if (result.data) {

@@ -84,7 +84,8 @@ FRACCONV_INLINE void multiply_tile(const Product<Real>& product, int64_t first_r
 
 template <int kRows, int kVectors, bool kPairs, typename Real>
 FRACCONV_INLINE void multiply_rest(const Product<Real>& product, int64_t first_row) {
-  if (product.rows - first_row == kRows) return multiply_tile<kRows, kVectors, kPairs>(product, first_row);
+  if (product.rows - first_row == kRows)
+    return multiply_tile<kRows, kVectors, kPairs>(product, first_row);
   if constexpr (kRows > 1) multiply_rest<kRows - 1, kVectors, kPairs>(product, first_row);
 }
 

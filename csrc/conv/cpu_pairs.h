@@ -19,9 +19,7 @@ void multiply_in_pairs(const Product<Real>& product) {
 #ifdef __AVX512BF16__
 
 // Intel's cores issue the instruction at half the rate of a multiply-add, which gains nothing.
-inline bool has_fast_pairs() {
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-}
+inline bool has_fast_pairs() { return kHasBfloat16 && __builtin_cpu_is("amd"); }
 
 FRACCONV_INLINE __m512i rounded(Vec<float> low, Vec<float> high) {
   return __m512i(_mm512_cvtne2ps_pbh(high.raw, low.raw));
@@ -52,7 +50,8 @@ FRACCONV_INLINE void pair_columns(const float* source, int64_t count, float* tar
   _mm512_storeu_si512(target, rounded(load(source, Part{int(std::min<int64_t>(count, 16))}), high));
 }
 
-inline void multiply_in_pairs(const Product<float>& product) {
+// Never inlined, so that none of it runs ahead of has_fast_pairs().
+__attribute__((noinline)) inline void multiply_in_pairs(const Product<float>& product) {
   constexpr int64_t kWidth = kPanel<float>;
   const int64_t half = ceil_div(product.depth, 2), depth = product.segments * half;
   const bool along_rows = product.a_step == 1;

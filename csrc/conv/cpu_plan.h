@@ -32,7 +32,7 @@ struct AxisPlan {
   bool winograd = false, interpolates = false;
   int side = 0, outputs = 0;  // Of the input and of the output.
   int stride = 1;
-  int spacing = 1;               // Between the outputs of one tile.
+  int spacing = 1;                // Between the outputs of one tile.
   std::vector<Tap<double>> taps;  // Each slot's first two pixels. Any others follow evenly.
   // (slots x points, the weight's taps), and its derivative by the field.
   Matrix mixing{0, 0}, mixing_slope{0, 0};

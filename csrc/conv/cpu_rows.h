@@ -47,8 +47,8 @@ class SourceRows {
         pitch_(odd_pitch<Real>(extent.channels * grouping.depth)),
         row_size_((extent.left + map.width + extent.right) * pitch_),
         // Any group that the channels touch, and the two vectors that pick() reads.
-        plain_pitch_(odd_pitch<Real>((extent.channels / grouping.width + 2) * grouping.depth +
-                                     2 * lanes)),
+        plain_pitch_(
+            odd_pitch<Real>((extent.channels / grouping.width + 2) * grouping.depth + 2 * lanes)),
         held_(extent.rows),
         ring_(extent.rows * row_size_),
         plain_(grouping.is_depthwise() ? 0 : map.width * plain_pitch_) {

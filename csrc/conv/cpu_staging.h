@@ -5,86 +5,9 @@
 
 #include <algorithm>
 
-#include "common/cpu_vector.h"
+#include "common/cpu_transpose.h"
 
 namespace fracconv::FRACCONV_ISA {
-
-template <int kBlock, typename Real, size_t... kLane>
-FRACCONV_INLINE void swap_blocks(Vec<Real>& a, Vec<Real>& b, std::index_sequence<kLane...>) {
-  constexpr int lanes = kLanes<Real>;
-#ifdef __clang__
-  const Raw<Real> low =
-      __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes - kBlock : kLane)...);
-  b = __builtin_shufflevector(a.raw, b.raw, (kLane & kBlock ? kLane + lanes : kLane + kBlock)...);
-#else
-  using Indices = decltype(Mask<Real>::raw);
-  const Raw<Real> low = __builtin_shuffle(
-      a.raw, b.raw, Indices{(kLane & kBlock ? kLane + lanes - kBlock : kLane)...});
-  b = __builtin_shuffle(a.raw, b.raw,
-                        Indices{(kLane & kBlock ? kLane + lanes : kLane + kBlock)...});
-#endif
-  a = low;
-}
-
-template <typename Real, int kBlock = kLanes<Real> / 2>
-FRACCONV_INLINE void transpose(Vec<Real>* rows) {
-#pragma GCC unroll 16
-  for (int row = 0; row < kLanes<Real>; ++row) {
-    if (row & kBlock) continue;
-    swap_blocks<kBlock>(rows[row], rows[row + kBlock], std::make_index_sequence<kLanes<Real>>{});
-  }
-  if constexpr (kBlock > 1) transpose<Real, kBlock / 2>(rows);
-}
-
-// target[column][row] = source[row][column]. With kPad, target's rows are filled up with zeros to
-// a whole vector.
-template <bool kPad, typename From, typename To>
-void transpose_block(const From* source, int64_t source_pitch, To* target, int64_t target_pitch,
-                     int64_t rows, int64_t columns) {
-  using Real = RealOf<From>;
-  constexpr int lanes = kLanes<Real>;
-  each_vector<Real>(rows, [&](int64_t row, auto row_part) {
-    each_vector<Real>(columns, [&](int64_t column, auto column_part) {
-      Vec<Real> block[lanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < lanes; ++i) {
-        block[i] = Real(0);
-        if (covers(row_part, i))
-          block[i] = load(source + (row + i) * source_pitch + column, column_part);
-      }
-      transpose<Real>(block);
-#pragma GCC unroll 16
-      for (int i = 0; i < lanes; ++i) {
-        if (!covers(column_part, i)) break;
-        To* address = target + (column + i) * target_pitch + row;
-        kPad ? store(address, block[i]) : store(address, block[i], row_part);
-      }
-    });
-  });
-}
-
-// Copies between outer[lane lane_stride + item item_stride], where one of the strides is 1, and
-// inner[item pitch + lane], whose lanes are padded with zeros to whole vectors.
-template <bool kReads, typename T, typename Real>
-void copy_lanes(T* outer, int64_t lane_stride, int64_t item_stride, Real* inner, int64_t pitch,
-                int64_t lanes, int64_t items) {
-  if (lane_stride == 1) {
-    for (int64_t item = 0; item < items; ++item, outer += item_stride, inner += pitch) {
-      each_vector<Real>(lanes, [&](int64_t lane, auto part) {
-        kReads ? store(inner + lane, load(outer + lane, part))
-               : store(outer + lane, load(inner + lane), part);
-      });
-    }
-  } else if constexpr (kReads) {
-    transpose_block<true>(outer, lane_stride, inner, pitch, lanes, items);
-  } else {
-    // A vector of lanes at a time, so that each of outer's runs is written in one go.
-    for (int64_t lane = 0; lane < lanes; lane += kLanes<Real>) {
-      transpose_block<false>(inner + lane, pitch, outer + lane * lane_stride, lane_stride, items,
-                             std::min<int64_t>(lanes - lane, kLanes<Real>));
-    }
-  }
-}
 
 // As with_dtype, among the element types that are computed in Real.
 template <typename Real, typename Body>
@@ -181,11 +104,6 @@ class Staged {
   Real* data_ = nullptr;
 };
 
-// The start of part `index`, when `total` is cut into `parts` at multiples of `unit`.
-inline int64_t cut(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
-  return std::min(ceil_div(total, unit) * index / parts * unit, total);
-}
-
 // A row pitch of an odd number of cache lines, so that rows do not evict each other.
 template <typename Real>
 int64_t odd_pitch(int64_t count) {
@@ -197,12 +115,5 @@ int64_t odd_pitch(int64_t count) {
 inline int64_t images_at_once(int64_t batch, int64_t bytes_each, int64_t budget) {
   return ceil_div(batch, ceil_div(batch, std::max<int64_t>(budget / bytes_each, 1)));
 }
-
-template <typename Real>
-struct Zeros : Scratch<Real> {
-  explicit Zeros(int64_t count) : Scratch<Real>(count) {
-    std::fill_n(this->data(), count, Real(0));
-  }
-};
 
 }  // namespace fracconv::FRACCONV_ISA

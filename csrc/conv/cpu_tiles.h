@@ -82,6 +82,8 @@ template <typename Real>
 struct Runs {
   Real* data;
   int64_t tile_pitch, length;
+
+  Runs from(int64_t run) const { return {data + run * length, tile_pitch, length}; }
 };
 
 template <typename Real>
@@ -96,33 +98,18 @@ class Tiles {
 
   void gather(Images<Real> input, Runs<Real> samples) const {
     for (int64_t slot = 0; slot < slots_; ++slot) {
-      gather_slot(input, slot, kNoSlope, {0, block_.size()},
-                  {samples.data + slot * samples.length, samples.tile_pitch, samples.length},
+      gather_slot(input, slot, kNoSlope, {0, block_.size()}, samples.from(slot),
                   slots_ * samples.length);
     }
   }
 
   // The transpose of gather, added to `grad_input`.
   void scatter(Runs<Real> samples, Images<Real> grad_input) const {
-    const int64_t point_pitch = slots_ * samples.length;
     for (int64_t slot = 0; slot < slots_; ++slot) {
-      const auto rows = block_.rows_of(slot);
-      with_maps<true>(slot, kNoSlope, [&]<typename Y, typename X>(const Y y, const X x) {
-        const Slot lines = lines_of(slot);
-        for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
-          const auto pixels = inputs_of<Y::kOut, X::kOut>(grad_input, t, lines, nullptr);
-          const Real* grads = samples.data + t * samples.tile_pitch + slot * samples.length;
-          for (int64_t c = 0; c < samples.length; c += kLanes<Real>) {
-            transform<Real>(
-                y, x,
-                [&](int i, int j) FRACCONV_LAMBDA {
-                  return load(grads + (i * X::kIn + j) * point_pitch + c);
-                },
-                [&](int i, int j, V grad) FRACCONV_LAMBDA {
-                  if (Real* pixel = pixels[i][j]) store(pixel + c, load(pixel + c) + grad);
-                });
-          }
-        }
+      with_maps<true>(slot, kNoSlope, [&]<typename Y, typename X>(Y y, X x) {
+        to_pixels(y, x, inputs_of<Y::kOut, X::kOut>(grad_input, slot, nullptr),
+                  block_.rows_of(slot), samples.from(slot), slots_ * samples.length,
+                  [](const Real* pixel, int64_t c) FRACCONV_LAMBDA { return load(pixel + c); });
       });
     }
   }
@@ -150,31 +137,17 @@ class Tiles {
   }
 
   void write_outputs(Runs<Real> products, const Real* bias, Images<Real> output) const {
-    with_output_maps<typename W::Output>([&]<typename Y, typename X>(const Y y, const X x) {
-      for (int64_t t = 0; t < block_.size(); ++t) {
-        const auto pixels = outputs_of<Y::kOut, X::kOut>(output, t, nullptr);
-        const Real* sums = products.data + t * products.tile_pitch;
-        for (int64_t c = 0; c < products.length; c += kLanes<Real>) {
-          const V shift = load(bias + c);
-          transform<Real>(
-              y, x,
-              [&](int i, int j) FRACCONV_LAMBDA {
-                return load(sums + (i * X::kIn + j) * products.length + c);
-              },
-              [&](int i, int j, V value) FRACCONV_LAMBDA {
-                if (pixels[i][j]) store(pixels[i][j] + c, value + shift);
-              });
-        }
-      }
+    with_output_maps<typename W::Output>([&]<typename Y, typename X>(Y y, X x) {
+      to_pixels(y, x, outputs_of<Y::kOut, X::kOut>(output, nullptr), {0, block_.size()}, products,
+                products.length,
+                [bias](const Real*, int64_t c) FRACCONV_LAMBDA { return load(bias + c); });
     });
   }
 
   void read_output_gradient(Images<Real> grad_output, Runs<Real> products) const {
     with_output_maps<typename W::OutputTransposed>([&]<typename Y, typename X>(Y y, X x) {
-      for (int64_t t = 0; t < block_.size(); ++t) {
-        from_pixels(y, x, outputs_of<Y::kIn, X::kIn>(grad_output, t, zeros_.data()),
-                    products.data + t * products.tile_pitch, products.length, products.length);
-      }
+      from_pixels(y, x, outputs_of<Y::kIn, X::kIn>(grad_output, zeros_.data()), {0, block_.size()},
+                  products, products.length);
     });
   }
 
@@ -187,28 +160,49 @@ class Tiles {
   }
 
   // With an axis for `slope`, the samples' derivatives by the field along it.
-  __attribute__((noinline)) void gather_slot(Images<Real> input, int64_t slot, int slope,
-                                             TileBlock::Rows rows, Runs<Real> samples,
-                                             int64_t point_pitch) const {
-    with_maps<false>(slot, slope, [&]<typename Y, typename X>(const Y y, const X x) {
-      const Slot lines = lines_of(slot);
-      for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
-        from_pixels(y, x, inputs_of<Y::kIn, X::kIn>(input, t, lines, zeros_.data()),
-                    samples.data + t * samples.tile_pitch, point_pitch, samples.length);
-      }
+  void gather_slot(Images<Real> input, int64_t slot, int slope, TileBlock::Rows rows,
+                   Runs<Real> samples, int64_t point_pitch) const {
+    with_maps<false>(slot, slope, [&]<typename Y, typename X>(Y y, X x) {
+      from_pixels(y, x, inputs_of<Y::kIn, X::kIn>(input, slot, zeros_.data()), rows, samples,
+                  point_pitch);
     });
   }
 
-  template <typename Y, typename X>
-  static FRACCONV_INLINE void from_pixels(const Y& y, const X& x,
-                                          const Pixels<Y::kIn, X::kIn>& pixels, Real* target,
-                                          int64_t point_pitch, int64_t length) {
-    for (int64_t c = 0; c < length; c += kLanes<Real>) {
-      transform<Real>(
-          y, x, [&](int i, int j) FRACCONV_LAMBDA { return load(pixels[i][j] + c); },
-          [&](int i, int j, V value) FRACCONV_LAMBDA {
-            store(target + (i * X::kOut + j) * point_pitch + c, value);
-          });
+  template <typename Y, typename X, typename Find>
+  __attribute__((noinline)) void from_pixels(const Y y, const X x, const Find find,
+                                             const TileBlock::Rows rows, const Runs<Real> runs,
+                                             const int64_t point_pitch) const {
+    const TileBlock& block = block_;
+    for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
+      const auto pixels = find(block[t]);
+      Real* target = runs.data + t * runs.tile_pitch;
+      for (int64_t c = 0; c < runs.length; c += kLanes<Real>) {
+        transform<Real>(
+            y, x, [&](int i, int j) FRACCONV_LAMBDA { return load(pixels[i][j] + c); },
+            [&](int i, int j, V value)
+                FRACCONV_LAMBDA { store(target + (i * X::kOut + j) * point_pitch + c, value); });
+      }
+    }
+  }
+
+  // Each pixel on the map becomes its value plus `base(pixel, channel)`.
+  template <typename Y, typename X, typename Find, typename Base>
+  __attribute__((noinline)) void to_pixels(const Y y, const X x, const Find find,
+                                           const TileBlock::Rows rows, const Runs<Real> runs,
+                                           const int64_t point_pitch, const Base base) const {
+    const TileBlock& block = block_;
+    for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
+      const auto pixels = find(block[t]);
+      const Real* source = runs.data + t * runs.tile_pitch;
+      for (int64_t c = 0; c < runs.length; c += kLanes<Real>) {
+        transform<Real>(
+            y, x,
+            [&](int i, int j)
+                FRACCONV_LAMBDA { return load(source + (i * X::kIn + j) * point_pitch + c); },
+            [&](int i, int j, V value) FRACCONV_LAMBDA {
+              if (Real* pixel = pixels[i][j]) store(pixel + c, value + base(pixel, c));
+            });
+      }
     }
   }
 
@@ -234,47 +228,51 @@ class Tiles {
     with_map(y_, [&](auto y) { with_map(x_, [&](auto x) { body(y, x); }); });
   }
 
+  // Along one axis, a tile whose first output is at p touches p stride + first + k step.
   struct Line {
-    int64_t first, step, end;
+    int64_t stride, first, step, end;
   };
-  // The pixels that a slot reads for the output at the origin.
-  struct Slot {
+
+  // Finds a tile's pixels. It is passed by value, since every store could alias a member.
+  template <int kRows, int kColumns>
+  struct Grid {
+    Images<Real> images;
     Line y, x;
-  };
-  Slot lines_of(int64_t slot) const {
-    const int *y = tap_of_slot(0, slot).offset, *x = tap_of_slot(1, slot).offset;
-    return {{y[0], y[1] - y[0], y_.side}, {x[0], x[1] - x[0], x_.side}};
-  }
+    Real* outside;
 
-  template <int kRows, int kColumns>
-  static FRACCONV_INLINE auto grid(Images<Real> images, int64_t image, Line y, Line x,
-                                   Real* outside) {
-    Pixels<kRows, kColumns> pixels;
-    Real* corner = images.data + image * y.end * x.end * images.pitch;
-    for (int i = 0; i < kRows; ++i) {
-      for (int j = 0; j < kColumns; ++j) {
-        const uint64_t row = y.first + i * y.step, column = x.first + j * x.step;
-        const bool inside = (row < uint64_t(y.end)) & (column < uint64_t(x.end));
-        pixels[i][j] = inside ? corner + (row * x.end + column) * images.pitch : outside;
+    FRACCONV_INLINE Pixels<kRows, kColumns> operator()(Tile tile) const {
+      const int64_t top = tile.y * y.stride + y.first, left = tile.x * x.stride + x.first;
+      const int64_t pitch = images.pitch * sizeof(Real), row_pitch = x.end * pitch;
+      // As distances from `outside` under a mask: a branch would often be mispredicted.
+      const intptr_t corner = intptr_t(images.data) - intptr_t(outside) +
+                              (tile.image * y.end + top) * row_pitch + left * pitch;
+      Pixels<kRows, kColumns> pixels;
+#pragma GCC unroll 6
+      for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 6
+        for (int j = 0; j < kColumns; ++j) {
+          const intptr_t inside = -intptr_t(uint64_t(top + i * y.step) < uint64_t(y.end)) &
+                                  -intptr_t(uint64_t(left + j * x.step) < uint64_t(x.end));
+          const intptr_t distance = corner + i * y.step * row_pitch + j * x.step * pitch;
+          pixels[i][j] = reinterpret_cast<Real*>(intptr_t(outside) + (distance & inside));
+        }
       }
+      return pixels;
     }
-    return pixels;
+  };
+
+  template <int kRows, int kColumns>
+  Grid<kRows, kColumns> inputs_of(Images<Real> images, int64_t slot, Real* outside) const {
+    const int *y = tap_of_slot(0, slot).offset, *x = tap_of_slot(1, slot).offset;
+    return {images,
+            {y_.stride, y[0], y[1] - y[0], y_.side},
+            {x_.stride, x[0], x[1] - x[0], x_.side},
+            outside};
   }
 
   template <int kRows, int kColumns>
-  FRACCONV_INLINE auto inputs_of(Images<Real> images, int64_t t, const Slot& slot,
-                                 Real* outside) const {
-    const Tile tile = block_[t];
-    const Line y{slot.y.first + int64_t{tile.y} * y_.stride, slot.y.step, slot.y.end};
-    const Line x{slot.x.first + int64_t{tile.x} * x_.stride, slot.x.step, slot.x.end};
-    return grid<kRows, kColumns>(images, tile.image, y, x, outside);
-  }
-
-  template <int kRows, int kColumns>
-  FRACCONV_INLINE auto outputs_of(Images<Real> images, int64_t t, Real* outside) const {
-    const Tile tile = block_[t];
-    return grid<kRows, kColumns>(images, tile.image, {tile.y, y_.spacing, y_.outputs},
-                                 {tile.x, x_.spacing, x_.outputs}, outside);
+  Grid<kRows, kColumns> outputs_of(Images<Real> images, Real* outside) const {
+    return {images, {1, 0, y_.spacing, y_.outputs}, {1, 0, x_.spacing, x_.outputs}, outside};
   }
 
   const AxisPlan &y_, &x_;

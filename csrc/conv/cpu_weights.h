@@ -149,7 +149,8 @@ struct Plans {
       if ((axis ? x : y).interpolates) continue;
       axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
       for (int64_t first = 0; first < size; first += 1024) {
-        grad_field[axis] += dot(&taps[first], &mixed[first], std::min<int64_t>(1024, size - first)).sum();
+        grad_field[axis] +=
+            dot(&taps[first], &mixed[first], std::min<int64_t>(1024, size - first)).sum();
       }
     }
   }

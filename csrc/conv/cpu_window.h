@@ -71,8 +71,8 @@ struct Window {
     each_run([&](const Real* pixels, int64_t link, const Run& run, auto length) FRACCONV_LAMBDA {
       Vec<Real> held[length.value];
       for (int l = 0; l < length.value; ++l) held[l] = load(weights + link + run.weights[l]);
-      slide<kPixels, length.value>(
-          pixels, [&](int p, int l, Vec<Real> value) FRACCONV_LAMBDA { sums[p] += held[l] * value; });
+      slide<kPixels, length.value>(pixels, [&](int p, int l, Vec<Real> value)
+                                               FRACCONV_LAMBDA { sums[p] += held[l] * value; });
     });
 #pragma GCC unroll 12
     for (int p = 0; p < kPixels; ++p) store(target + p * target_step, sums[p]);
@@ -93,7 +93,8 @@ struct Window {
         chains[l][p % kChains] += held[p] * value;
       });
       for (int l = 0; l < length.value; ++l)
-        store(sums + link + run.weights[l], kChains > 1 ? chains[l][0] + chains[l][1] : chains[l][0]);
+        store(sums + link + run.weights[l],
+              kChains > 1 ? chains[l][0] + chains[l][1] : chains[l][0]);
     });
   }
 };

@@ -67,7 +67,15 @@ def frac_conv2d(
         else:
             x = side_by_side(samples, 2 + axis, not is_exporting() and is_channels_last(input))
         steps[axis] = 1 if groups == 1 else taps
-    output = F.conv2d(x.to(input.dtype), weight, bias, steps, padding, dilation, groups)
+    dtype = input.dtype
+    # In bfloat16, oneDNN gets some such weights' gradients wrong (seen in torch 2.14).
+    risky = input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or max(steps) > 1)
+    if risky and weight.requires_grad and torch.is_grad_enabled():
+        dtype = torch.float32
+    bias = None if bias is None else bias.to(dtype)
+    output = F.conv2d(x.to(dtype), weight.to(dtype), bias, steps, padding, dilation, groups).to(
+        input.dtype
+    )
     return output if is_exporting() else laid_out_like(output, input)
 
 

@@ -99,6 +99,8 @@ FIELDS = st.one_of(
     st.integers(30, 140).map(lambda n: n / 10),
 )
 TAPS = st.sampled_from([3, 3, 3, 1, 2, 4, 5, 7])
+# Taps and field: adjacent, dilated, several slots, and one that interpolates.
+WINOGRAD_AXES = [(3, 2.4), (3, 5), (3, 7), (5, 4.3), (7, 7), (7, 8.2), (5, 9), (2, 3), (3, 8.6)]
 STRIDES = st.sampled_from([1, 1, 1, 2, 3])
 
 
@@ -161,6 +163,49 @@ def test_each_dtype_with_and_without_whole_vectors(device, dtype, channels, grou
 @pytest.mark.parametrize(("shape", "outputs"), [((1, 96, 21, 19), 80), ((3, 32, 30, 41), 48)])
 def test_sizes_that_several_threads_share(device, shape, outputs, field, layout):
     check(device, shape, outputs, field, layout=layout, learned=shape[0] == 3)
+
+
+@pytest.mark.backends("reference", "cpu")
+def test_where_torchs_own_bfloat16_gradient_is_wrong(device):
+    check(device, (3, 16, 2, 1), 16, 3, stride=(2, 2), dtype=torch.bfloat16)
+    options = {"taps": (2, 5), "groups": 2, "weight_layout": "channels_last"}
+    check(device, (1, 6, 69, 36), 18, (3, 5), dtype=torch.bfloat16, **options)
+
+
+@pytest.mark.backends("cpu")
+@given(
+    channels=st.tuples(st.sampled_from([16, 24, 33, 70]), st.sampled_from([16, 24, 33, 70])),
+    size=st.tuples(st.integers(12, 30), st.integers(12, 30)),
+    axes=st.tuples(*[st.sampled_from(WINOGRAD_AXES)] * 2),
+    stride=st.tuples(STRIDES, STRIDES),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    learned=st.booleans(),
+)
+def test_maps_large_enough_for_winograd(device, channels, size, axes, stride, dtype, learned):
+    taps, field = zip(*axes, strict=True)
+    options = {"taps": taps, "stride": stride, "dtype": dtype, "learned": learned}
+    check(device, (2, channels[0], *size), channels[1], field, **options)
+
+
+@pytest.mark.backends("cpu")
+@given(
+    groups=st.integers(1, 20),
+    channels=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    size=st.tuples(st.integers(1, 12), st.integers(1, 40)),
+    field=st.tuples(FIELDS, FIELDS),
+    stride=st.tuples(STRIDES, STRIDES),
+    layout=st.sampled_from(DENSE),
+)
+def test_small_groups_that_straddle_vectors(device, groups, channels, size, field, stride, layout):
+    options = {"groups": groups, "stride": stride, "layout": layout, "learned": True}
+    check(device, (2, groups * channels[0], *size), groups * channels[1], field, **options)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("groups", [300, 100])
+def test_rows_whose_channels_are_taken_in_pieces(device, groups, layout):
+    check(device, (1, 300, 7, 90), 300, (5.5, 2.5), groups=groups, layout=layout, learned=True)
 
 
 def test_depthwise_at_a_size_that_several_threads_share(device):
