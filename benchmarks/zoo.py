@@ -28,11 +28,47 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
     for name in list(RIVALS)[: 1 if quick else None]:
         for training in (False, True):
             yield _case(name, training, device, dtype)
+    if not quick:
+        yield from _heads(device, dtype)
+
+
+def _heads(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
+    """SAF-YOLOX-s's head with the paper's fields, against YOLOX's own on torch's convolutions."""
+    from detectors.predictor import for_inference
+    from detectors.registry import create_model
+
+    batch = 16 if device.type == "cuda" else 2
+    maps = [
+        torch.randn(batch, 80 >> level, 80 >> level, 128 << level, device=device).permute(
+            0, 3, 1, 2
+        )
+        for level in range(3)
+    ]
+
+    def runner(name: str, training: bool) -> Callable[[], Results]:
+        model = create_model(name, CLASSES)
+        head = (model if training else for_inference(model)).get_submodule("head")
+        head.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        inputs = [level.detach().requires_grad_(training) for level in maps]
+
+        def run() -> Results:
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                total = torch.stack([level.square().sum() for level in head(inputs)]).sum()
+            return torch.autograd.grad(total, [*inputs, *head.parameters()]) if training else []
+
+        return run
+
+    for training, mode in ((False, "inference"), (True, "training step")):
+        contenders = [
+            Contender(label, runner(name, training), yardstick=True, capturable=False)
+            for label, name in ((OURS, "saf-yolox-s"), ("plain torch", "yolox-s"))
+        ]
+        yield Case("zoo", f"saf-yolox-s's head, {batch} x 640²", mode, contenders, close_to(0))
 
 
 def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -> Case:
     # Imported here, since the operators' benchmarks run without the detectors extra.
-    from detectors.hardware import reuse_freed_memory
+    from detectors.hardware import reuse_freed_memory, use_own_convolutions
     from detectors.predictor import for_inference
     from detectors.registry import create_model
 
@@ -47,9 +83,12 @@ def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -
         for boxes, labels in zip(scene.gt_boxes, scene.gt_labels, strict=True)
     ]
 
-    def built(name: str, options: dict[str, Any]) -> nn.Module:
+    def built(name: str, options: dict[str, Any], plain: bool = False) -> nn.Module:
         model = create_model(name, CLASSES, **options)
-        return model if training else for_inference(model)
+        model = model if training else for_inference(model)
+        if not plain:
+            use_own_convolutions(model, device)
+        return model
 
     def runner(model: nn.Module, truth: list[dict[str, Tensor]] = targets) -> Callable[[], Results]:
         model.to(device, memory_format=torch.channels_last).train(training)  # type: ignore[call-overload]
@@ -81,6 +120,8 @@ def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -
             with use_reference():
                 return ours()
 
+        plain = built(name.removeprefix("saf-"), {}, plain=True)
+        contenders.append(rival("plain torch", runner(plain)))
         contenders.append(Contender("fallback", on_fallback, capturable=False))
         if training:
             contenders.append(

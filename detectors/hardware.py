@@ -5,7 +5,9 @@ import os
 import platform
 
 import torch
+from torch import nn
 
+import fracconv
 from detectors.errors import UserError
 
 
@@ -27,6 +29,12 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def training_precision(device: torch.device) -> str:
     return "bf16" if has_bfloat16(device) else "fp16" if device.type == "cuda" else "no"
+
+
+def use_own_convolutions(model: nn.Module, device: torch.device) -> None:
+    """On a CPU, our Winograd and depthwise kernels beat torch's at ordinary 3 x 3 layers too."""
+    if device.type == "cpu" and fracconv.backend(device) == "native":
+        fracconv.convert(model, lambda _, conv: conv.stride == (1, 1) or conv.groups > 1)
 
 
 def default_workers(device: torch.device) -> int:

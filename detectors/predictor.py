@@ -11,7 +11,7 @@ import torch
 from detectors.data.geometry import as_images, letterbox, resized
 from detectors.data.images import read_image
 from detectors.data.record import Sample
-from detectors.hardware import default_workers
+from detectors.hardware import default_workers, use_own_convolutions
 from detectors.models.conv_block import ConvBlock
 from detectors.models.detector import Detector
 from detectors.models.one_stage import OneStageDetector
@@ -42,6 +42,7 @@ class Predictor:
 
     def __init__(self, model: Detector, device: torch.device, image_size: int | None = None):
         self.model, self.device = for_inference(model).to(device), device
+        use_own_convolutions(self.model, device)
         self.image_size = image_size or model.image_size
         # On a CPU, a batch that outgrows the cache is slower than a small one.
         pixels_at_once = 640**2 * (16 if device.type == "cuda" else 1)

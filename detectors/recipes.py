@@ -54,14 +54,22 @@ class Recipe:
 # The R-CNNs start from a trained backbone, and have no BatchNorm to need a large batch.
 FINE_TUNING = Recipe(optimizer="adam", lr=1e-4, batch_size=2, epochs=12)
 
-YOLOX = Recipe(
+_PLAIN = Augmentation(mosaic_until=0, final_zoom=1, seek_boxes=0)
+_SGD = Recipe(
     optimizer="sgd",
+    max_gradient_norm=math.inf,
+    averaging=False,
+    settle_norms=False,
+    augmentation=_PLAIN,
+)
+
+YOLOX = replace(
+    _SGD,
     lr=1e-2,
     momentum=0.937,
     weight_decay=1e-4,
-    max_gradient_norm=math.inf,
     final_lr=0.01,
-    settle_norms=False,
+    averaging=True,
     epochs=100,
     image_size=640,
     augmentation=Augmentation(
@@ -77,15 +85,6 @@ YOLOX = Recipe(
     ),
 )
 SAF_YOLOX = replace(YOLOX, options={"rule": "mmdet", "spatial": "per_channel", "min_field": 1})
-
-_PLAIN = Augmentation(mosaic_until=0, final_zoom=1, seek_boxes=0)
-_SGD = Recipe(
-    optimizer="sgd",
-    max_gradient_norm=math.inf,
-    averaging=False,
-    settle_norms=False,
-    augmentation=_PLAIN,
-)
 
 MS_YOLOV3 = replace(
     _SGD,

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Literal, TypeVar
+from typing import Literal, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -69,6 +69,12 @@ def is_eager(tensor: Tensor) -> bool:
         and type(tensor) in (Tensor, torch.nn.Parameter)
         and not torch._C._len_torch_dispatch_stack()
     )
+
+
+def is_learning(value: object) -> TypeGuard[Tensor]:
+    """Never while exporting: a trace must come out the same with and without grad mode."""
+    wanted = isinstance(value, Tensor) and value.requires_grad
+    return wanted and torch.is_grad_enabled() and not is_exporting()
 
 
 def can_read_values(tensor: Tensor) -> bool:

@@ -50,7 +50,9 @@ def _why_missing(device_type: str) -> str:
                 "another folder, or build in place with `pip install -e .`"
             )
     compiler = (
-        "a C++ compiler (GCC or Clang)" if device_type == "cpu" else "the CUDA toolkit (nvcc)"
+        "a C++ compiler (GCC or Clang)"
+        if device_type == "cpu"
+        else "the CUDA toolkit (nvcc 12 or newer)"
     )
     return (
         f"the {device_type.upper()} kernels were not built; install {compiler}, then {_REINSTALL}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fracconv.backends import is_exporting, is_transformed
+from fracconv.backends import is_learning, is_transformed
 from fracconv.checks import (
     FieldLike,
     IntPair,
@@ -127,12 +127,7 @@ class FracConv2d(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         field = self.field
         # The op itself reads a field under 1 as 1. Only the gradient needs more.
-        if (
-            isinstance(field, Tensor)
-            and field.requires_grad
-            and torch.is_grad_enabled()
-            and not is_exporting()
-        ):
+        if is_learning(field):
             field = (_TransformableAtLeastOne if is_transformed() else _AtLeastOne).apply(field)
         return frac_conv2d(
             input, self.weight, self.bias, field=field, stride=self.stride, groups=self.groups

@@ -6,7 +6,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, harness, report, simam, zoo
+from benchmarks import assign, conv, conv_sweep, harness, report, simam, sweep, zoo
 from benchmarks.harness import OURS, Case, Contender, Race, Timing
 
 CPU = torch.device("cpu")
@@ -65,4 +65,32 @@ def test_the_zoos_kernels_agree_with_the_fallback():
     cases = list(zoo.cases(CPU, torch.float32, quick=True))
     for case in cases:
         harness.check(case)
-    assert [one.name for one in cases[1].contenders] == [OURS, "baseline", "fallback", "assignment"]
+    names = [one.name for one in cases[1].contenders]
+    assert names == [OURS, "baseline", "plain torch", "fallback", "assignment"]
+
+
+def test_the_sweep_draws_fresh_cases_whose_peers_all_agree(monkeypatch, recwarn):
+    monkeypatch.setattr(conv_sweep, "MAX_MULTIPLY_ADDS", 1e7)
+    monkeypatch.setattr(conv_sweep, "MAX_ELEMENTS", 2**15)
+    monkeypatch.setitem(conv_sweep.KINDS, "head", 0)  # None is that small.
+    monkeypatch.setattr(harness, "_cpu_ms", lambda run, count: [1e3] * count)
+    first, again, other = (
+        list(sweep.races("conv", seed, 8, CPU, None, True)) for seed in (1, 1, 2)
+    )
+    assert [race.shape for race in first] == [race.shape for race in again]
+    assert [race.shape for race in first] != [race.shape for race in other]
+    assert not [warning for warning in recwarn if "disagrees" in str(warning.message)]
+
+
+def test_the_sweep_lists_the_worst_first_and_keeps_quick_calls_out_of_the_floor():
+    def race(shape, ours, best, fallback):
+        times = {OURS: ours, harness.BEST: best, harness.FALLBACK: fallback}
+        timings = {name: Timing(name, ms, (ms, ms), 5, None) for name, ms in times.items()}
+        return Race("conv", shape, "forward", "float32", False, 0, "", timings)
+
+    races = [race("good", 1, 9, 8), race("tiny", 0.01, 0.005, 0.01), race("fair", 1, 2, 4)]
+    console = Console(record=True, width=160)
+    sweep.print_tables(races, console)
+    text = " ".join(console.export_text().split())
+    assert text.index("tiny") < text.index("fair") < text.index("good")
+    assert "Convolution best PyTorch 3 2.00x 2.00x" in text  # The cube root of 8 x 0.5 x 2.

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from tools import native
-from tools.toolchain import Cuda
+from tools.toolchain import Cuda, Missing, find_cuda
 
 
 @pytest.fixture
@@ -35,6 +35,20 @@ def test_an_unusable_list_is_refused(older_nvcc, monkeypatch, requested):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", requested)
     with pytest.raises(ValueError, match=requested):
         older_nvcc.architectures()
+
+
+def test_compilers_that_cannot_build_the_kernels_are_passed_over(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("CXX", "false")
+    assert native.build(tmp_path, tmp_path) == []
+    assert "false cannot compile C++20" in capsys.readouterr().err
+
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho 'Allowed values: c++14, c++17'")
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.delenv("FRACCONV_BUILD_CUDA", raising=False)
+    with pytest.raises(Missing, match="older than CUDA 12"):
+        find_cuda()
 
 
 def test_a_compile_error_is_not_swallowed(tmp_path):

@@ -6,7 +6,7 @@ import torch
 from benchmarks.harness import passes, peak_mb
 from benchmarks.scenes import make_scene
 from fracconv import dynamic_k_assign, frac_conv2d
-from fracconv.ops import conv_plan
+from fracconv.ops.cuda_conv import plan
 
 pytestmark = [pytest.mark.backends("cpu", "cuda"), pytest.mark.once_per_kind, pytest.mark.heavy]
 
@@ -24,7 +24,7 @@ def test_the_measure_sees_an_allocation(device):
 
 
 def test_the_convolution_holds_no_full_columns_at_any_field(device, monkeypatch):
-    monkeypatch.setattr(conv_plan, "MAX_COLUMN_BYTES", 2**24)
+    monkeypatch.setattr(plan, "MAX_COLUMN_BYTES", 2**24)
     x = torch.randn(16, 32, 128, 128, device=device).contiguous(memory_format=torch.channels_last)
     weight = torch.randn(32, 32, 3, 3, device=device)
     small, large = (

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tools.toolchain import Cuda, find_cuda, find_cxx, find_ninja, is_gcc, package_folder
+from tools.toolchain import Cuda, Missing, find_cuda, find_cxx, find_ninja, is_gcc, package_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
@@ -34,7 +34,13 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     ]
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DFRACCONV_SANITIZE"]
-STRICT = ["-Wall", "-Werror", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
+STRICT = [
+    "-Wall",
+    "-Werror",
+    "-Wno-missing-braces",
+    "-Wno-maybe-uninitialized",
+    "-Wno-unknown-warning-option",
+]
 # Lets GCC interleave SimAM's long chains of dependent operations, as Clang does anyway.
 GCC_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]
 HOST = ["-fPIC", "-fvisibility=hidden"]
@@ -155,18 +161,15 @@ def build_cuda(
 
 def build(folder: Path, package: Path, strict: bool = False) -> list[Path]:
     """Builds what this machine has compilers for. A compile error is raised, never skipped."""
-    cxx = find_cxx()
-    if cxx is None:
-        print("fracconv: no C++ compiler found; the ops will run in plain PyTorch", file=sys.stderr)
-        return []
-    built = [build_cpu(cxx, folder, package, STRICT if strict else [])]
-    cuda = find_cuda()
-    if cuda is None:
-        print(
-            "fracconv: building without nvcc; CUDA tensors will use plain PyTorch", file=sys.stderr
-        )
-        return built
-    return [*built, build_cuda(cxx, cuda, folder, package, strict)]
+    built: list[Path] = []
+    try:
+        cxx = find_cxx()
+        built.append(build_cpu(cxx, folder, package, STRICT if strict else []))
+        built.append(build_cuda(cxx, find_cuda(), folder, package, strict))
+    except Missing as reason:
+        what = "CUDA tensors" if built else "the ops"
+        print(f"fracconv: {reason}; {what} will run in plain PyTorch", file=sys.stderr)
+    return built
 
 
 def main() -> None:

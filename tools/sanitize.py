@@ -10,7 +10,7 @@ from tools.toolchain import find_cxx
 
 
 def main() -> None:
-    cxx = find_cxx() or sys.exit("no C++ compiler found")
+    cxx = find_cxx()
     # A copy of the tree, so that the ordinary build stays in place.
     tree = native.ROOT / "build" / "sanitize"
     for name in ("fracconv", "csrc", "tests", "tools", "benchmarks", "examples", "docs"):

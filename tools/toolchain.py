@@ -15,9 +15,20 @@ DEFAULT_ARCHITECTURES = ("75", "80", "86", "89", "90", "100", "110", "120")
 OLDEST_ARCHITECTURE = 75
 
 
-def find_cxx() -> list[str] | None:
+class Missing(Exception):
+    """Why a compiler cannot be used. The install goes on without what it would build."""
+
+
+def find_cxx() -> list[str]:
     command = shlex.split(os.environ.get("CXX", "c++"))
-    return command if command and shutil.which(command[0]) else None
+    if sys.platform == "win32":
+        raise Missing("the kernels need GCC's or Clang's vector types, which MSVC lacks")
+    if not (command and shutil.which(command[0])):
+        raise Missing("no C++ compiler found")
+    probe = [*command, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
+    if subprocess.run(probe, input=b"#include <span>", capture_output=True).returncode:
+        raise Missing(f"{command[0]} cannot compile C++20")
+    return command
 
 
 def is_gcc(cxx: list[str]) -> bool:
@@ -78,11 +89,13 @@ class Cuda:
         return list(dict.fromkeys(names))
 
 
-def find_cuda() -> Cuda | None:
+def find_cuda() -> Cuda:
     if os.environ.get("FRACCONV_BUILD_CUDA") == "0":
-        return None
+        raise Missing("FRACCONV_BUILD_CUDA is 0")
     home = os.environ.get("CUDA_HOME")
     for candidate in (home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"):
         if candidate and (nvcc := shutil.which(candidate)):
+            if "c++20" not in Cuda(nvcc).ask("--help"):
+                raise Missing(f"{nvcc} is older than CUDA 12")
             return Cuda(nvcc)
-    return None
+    raise Missing("no nvcc found")

@@ -102,7 +102,8 @@ struct Window {
 // Calls `body(first, pixels)` with windows that cover [0, count). The last may overrun by three.
 template <typename Body>
 FRACCONV_INLINE void each_window(int64_t count, Body body) {
-  for (int64_t first = 0; first < count;) {
+  int64_t first = 0;
+  while (first < count) {
     const auto take = [&](auto pixels) FRACCONV_LAMBDA { body(first, pixels), first += pixels; };
     const int64_t left = count - first;
     // Two windows of eight hide more latency than one of twelve and one of four.

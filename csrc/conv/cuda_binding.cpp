@@ -1,4 +1,4 @@
-// The steps from which fracconv/ops/conv_cuda.py builds a convolution on a GPU.
+// The steps from which fracconv/ops/cuda_conv builds a convolution on a GPU.
 #include "conv/arguments.h"
 
 namespace fracconv {

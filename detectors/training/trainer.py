@@ -18,6 +18,7 @@ from detectors.data.batches import Batches
 from detectors.data.geometry import as_images
 from detectors.data.record import Dataset
 from detectors.errors import UserError
+from detectors.hardware import use_own_convolutions
 from detectors.models.detector import Detector
 from detectors.predictor import Predictor
 from detectors.scoring import score
@@ -61,6 +62,7 @@ class Trainer:
         )
         self.accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
         model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        use_own_convolutions(model, accelerator.device)
         self.model, self.average = model.train(), Average(model)
         self.norms = [
             (module, module.momentum)

@@ -9,8 +9,9 @@ from fracconv import extensions, reference
 from fracconv.backends import runs_natively
 from fracconv.checks import FieldLike, IntPair, autocast_conv, check_conv
 from fracconv.layout import empty_map, is_channels_last
-from fracconv.ops import conv_cuda, flops
+from fracconv.ops import flops
 from fracconv.ops.conv_schema import BACKWARD, FORWARD, Settings
+from fracconv.ops.cuda_conv import routes
 from fracconv.ops.library import (
     LIBRARY,
     backward_is_native,
@@ -134,5 +135,5 @@ torch.library.register_fake(_backward, _fake_backward, lib=LIBRARY)
 _call = register_autograd(_forward, _save, _differentiate)
 flops.register_formulas()
 if extensions.load("cuda").module is not None:
-    LIBRARY.impl(_forward, conv_cuda.forward, "CUDA")
-    LIBRARY.impl(_backward, conv_cuda.backward, "CUDA")
+    LIBRARY.impl(_forward, routes.forward, "CUDA")
+    LIBRARY.impl(_backward, routes.backward, "CUDA")

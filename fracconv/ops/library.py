@@ -30,7 +30,7 @@ def register_fallback(op: Any, function: Callable[..., Any]) -> None:
 def register_autograd(
     op: Any, save: Callable[..., None], differentiate: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Returns a quicker way to call `op`. Torch's generic wrapper costs more than a small kernel."""
+    """Returns a quicker way to call `op`. Torch's wrapper costs more than a small kernel."""
     torch.library.register_autograd(op, differentiate, setup_context=save, lib=LIBRARY)
 
     def forward(ctx: Any, *arguments: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fracconv.backends import can_read_values, is_eager, is_exporting
+from fracconv.backends import can_read_values, is_eager, is_exporting, is_learning
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, autocast_conv, check_conv
 from fracconv.layout import is_channels_last, laid_out_like
 from fracconv.reference.sampling import side_by_side, tap_samples
@@ -36,7 +36,7 @@ def frac_conv2d(
 
     kernel_size = [int(size) for size in weight.shape[2:]]
     sides, known = _sides(field, kernel_size)
-    learns = isinstance(field, Tensor) and field.requires_grad and torch.is_grad_enabled()
+    learns = is_learning(field)
     gaps = [
         None if side is None or side > MAX_FOLDED_FIELD or learns else exact_dilation(taps, side)
         for taps, side in zip(kernel_size, known, strict=True)
@@ -70,7 +70,7 @@ def frac_conv2d(
     dtype = input.dtype
     # In bfloat16, oneDNN gets some such weights' gradients wrong (seen in torch 2.14).
     risky = input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or max(steps) > 1)
-    if risky and weight.requires_grad and torch.is_grad_enabled():
+    if risky and is_learning(weight):
         dtype = torch.float32
     bias = None if bias is None else bias.to(dtype)
     output = F.conv2d(x.to(dtype), weight.to(dtype), bias, steps, padding, dilation, groups).to(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fracconv.backends import is_exporting
+from fracconv.backends import is_exporting, is_learning
 from fracconv.checks import MAX_SIDE
 from fracconv.layout import is_channels_last
 from fracconv.taps import folded_radius, taps_of
@@ -17,7 +17,7 @@ def tap_samples(
     x: Tensor, dim: int, taps: int, field: float | Tensor, known: float | None, stride: int
 ) -> list[Tensor]:
     """`known` is the value of `field`, if Python may know it."""
-    if torch.is_grad_enabled() and (x.requires_grad or isinstance(field, Tensor)):
+    if is_learning(x) or is_learning(field):
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # Gradients are sums of many terms.
     if known is None or known > _MAX_SHIFTED_FIELD:
         return _gathered(x, dim, taps, field, stride)
@@ -30,11 +30,7 @@ def tap_samples(
             window if stride == 1 else window[:, :, ::stride] if dim == 2 else window[..., ::stride]
         )
 
-    growth = (
-        (field - known).to(x.dtype)
-        if isinstance(field, Tensor) and torch.is_grad_enabled()
-        else None
-    )
+    growth = (field - known).to(x.dtype) if is_learning(field) else None
     samples = []
     for near, outward, fraction, rate in taps_of(taps, known):
         if growth is not None and outward:

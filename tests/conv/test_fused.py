@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fracconv import frac_conv2d
-from fracconv.ops import conv_cuda, conv_plan
+from fracconv.ops.cuda_conv import fused as route
+from fracconv.ops.cuda_conv import plan
 from tests import emulator, support
 from tests.conv.cases import check
 from tests.support import DENSE
@@ -16,16 +17,14 @@ pytestmark = pytest.mark.backends("emulated", "cuda")
 
 @pytest.fixture
 def fused_calls(device, backend_name, monkeypatch):
-    if backend_name == "cuda" and not conv_cuda._hopper_multiprocessors(device):
+    if backend_name == "cuda" and not route._hopper_multiprocessors(device):
         pytest.skip("needs a Hopper GPU")
     if backend_name != "cuda":  # A Hopper GPU's shared memory, in either order.
         emulator.module().set_shared_bytes(227 * 1024)
-    calls, op = [], conv_cuda._fused_conv
-    monkeypatch.setattr(conv_cuda, "_hopper_multiprocessors", lambda device: 132)
-    monkeypatch.setattr(conv_plan, "fused_kernel_wins", lambda *arguments: True)
-    monkeypatch.setattr(
-        conv_cuda, "_fused_conv", lambda *arguments: calls.append(1) or op(*arguments)
-    )
+    calls, op = [], route._fused_conv
+    monkeypatch.setattr(route, "_hopper_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(plan, "fused_kernel_wins", lambda *arguments: True)
+    monkeypatch.setattr(route, "_fused_conv", lambda *arguments: calls.append(1) or op(*arguments))
     return calls
 
 

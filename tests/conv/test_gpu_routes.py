@@ -5,8 +5,9 @@ import itertools
 import pytest
 import torch
 
-from fracconv.ops import conv_cuda, conv_plan
-from fracconv.ops.conv_plan import KEPT, SAMPLED, plan_for
+from fracconv.ops.cuda_conv import columns
+from fracconv.ops.cuda_conv import plan as conv_plan
+from fracconv.ops.cuda_conv.plan import KEPT, SAMPLED, plan_for
 from tests.conv.cases import check
 from tests.support import DENSE
 
@@ -21,7 +22,7 @@ def force(monkeypatch, sampled):
             *(options[-1 if flag else 0] for options, flag in zip(choices, sampled, strict=True))
         )
 
-    monkeypatch.setattr(conv_cuda, "plan_for", forced)
+    monkeypatch.setattr(columns, "plan_for", forced)
 
 
 @pytest.mark.backends("emulated", "cuda")

@@ -33,14 +33,14 @@ def module():
 def attached(name):
     import torch
 
-    from fracconv.ops import conv_cuda
+    from fracconv.ops.cuda_conv import routes
 
     emulator = module()
     with torch.library._scoped_library("fracconv", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl("frac_conv2d", conv_cuda.forward, "CPU")
-            library.impl("frac_conv2d_backward", conv_cuda.backward, "CPU")
+            library.impl("frac_conv2d", routes.forward, "CPU")
+            library.impl("frac_conv2d_backward", routes.backward, "CPU")
             emulator.attach(*DEVICES[name])
         try:
             yield emulator

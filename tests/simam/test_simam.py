@@ -154,6 +154,16 @@ def test_wide_slabs_of_channels(device, dtype):
     check(torch.randn(2, 72, 52, 52) + torch.randn(72, 1, 1), device, dtype, "channels_last")
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize(
+    "shape", [(1, 3, 301, 203), (3, 21, 67, 59), (1, 70, 41, 37), (3, 100, 3, 5)]
+)
+def test_pixels_that_share_a_row_and_planes_that_share_a_vector(device, shape, layout):
+    ramp = torch.linspace(-2, 2, shape[2])[:, None] + torch.arange(shape[1])[:, None, None]
+    check(torch.randn(shape) + ramp, device, torch.float32, layout)
+
+
 def test_the_reference_is_public():
     x = torch.randn(1, 2, 3, 3, dtype=torch.float64)
     torch.testing.assert_close(reference.simam(x, 0.1), formula(x, 0.1))

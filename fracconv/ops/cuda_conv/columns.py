@@ -1,30 +1,26 @@
-"""The convolution on a GPU: our kernels interpolate, and cuDNN sums the channels on tensor cores.
+"""Our kernels interpolate, and cuDNN sums the channels on tensor cores.
 
 A narrow axis is folded into the weight. A wide one is sampled into columns, which hold each tap as
-further channels, so that the products cost the same at any field. Depthwise needs neither. Going
-through torch's convolution makes TF32 and determinism follow torch.backends.cudnn.
+further channels, so that the products cost the same at any field. Going through
+torch's convolution makes TF32 and determinism follow torch.backends.cudnn.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fracconv.checks import check_beside
 from fracconv.layout import empty_map, format_of, is_channels_last
-from fracconv.ops import conv_plan
-from fracconv.ops.conv_plan import Plan, plan_for
-from fracconv.ops.conv_schema import BACKWARD, FIELD, FORWARD, STRIDE_AND_GROUPS, Settings
+from fracconv.ops.conv_schema import FIELD, STRIDE_AND_GROUPS, Settings
+from fracconv.ops.cuda_conv import plan
+from fracconv.ops.cuda_conv.copies import copied, in_layout
+from fracconv.ops.cuda_conv.plan import Plan, plan_for
 from fracconv.ops.library import define
 
 _SAMPLING = f"{FIELD}, int taps_h, int taps_w, {STRIDE_AND_GROUPS}, int first_row"
 _FOLDING = "float field_h, float field_w, int radius_h, int radius_w"
 
-# Steps that only this module calls. csrc/conv/conv.h describes them.
-_depthwise = define(f"_depthwise{FORWARD}")
-_depthwise_backward = define(f"_depthwise_backward{BACKWARD}")
 _sample_taps = define(f"_sample_taps(Tensor input, {_SAMPLING}, int rows) -> Tensor")
 _spread_taps = define(
     f"_spread_taps(Tensor(a!) grad_input, Tensor grad_columns, Tensor input, {_SAMPLING}, "
@@ -32,31 +28,7 @@ _spread_taps = define(
 )
 _fold_weight = define(f"_fold_weight(Tensor weight, {_FOLDING}, bool channels_last) -> Tensor")
 _unfold_weight = define(f"_unfold_weight(Tensor grad_folded, Tensor weight, {_FOLDING}) -> Tensor")
-_fused_conv = define(
-    f"_fused_conv(Tensor input, Tensor weight, Tensor? bias, {FIELD}, bool transposed, "
-    "bool channels_last) -> Tensor"
-)
-_copy_layout = define("_copy_layout(Tensor(a!) target, Tensor source, bool to_channels_last) -> ()")
-
 _convolution_backward = torch.ops.aten.convolution_backward.default
-
-
-def _in_layout(tensor: Tensor, layout: torch.memory_format) -> Tensor:
-    if tensor.is_contiguous(memory_format=layout):
-        return tensor
-    return _copied(torch.empty_like(tensor, memory_format=layout), tensor)
-
-
-def _copied(target: Tensor, source: Tensor) -> Tensor:
-    """torch's own change of layout is several times slower than ours."""
-    last = torch.channels_last
-    if source.is_contiguous() and target.is_contiguous(memory_format=last):
-        _copy_layout(target, source, True)
-    elif target.is_contiguous() and source.is_contiguous(memory_format=last):
-        _copy_layout(target, source, False)
-    else:
-        target.copy_(source)
-    return target
 
 
 class _Chunk(NamedTuple):
@@ -105,7 +77,7 @@ class _Route:
         row_bytes = (
             -(-width // x.sampling_stride) * self.plan.taps * channels * input.element_size()
         )
-        fitting = conv_plan.MAX_COLUMN_BYTES // row_bytes
+        fitting = plan.MAX_COLUMN_BYTES // row_bytes
         if fitting >= rows:
             return [
                 _Chunk(images, slice(None), 0, rows, y.padding)
@@ -135,119 +107,29 @@ def _parts(total: int, most: int) -> Iterator[slice]:
     return (slice(total * part // count, total * (part + 1) // count) for part in range(count))
 
 
-def _is_depthwise(input: Tensor, weight: Tensor, settings: Settings) -> bool:
-    return settings.groups == input.shape[1] == weight.shape[0]
-
-
-@functools.cache
-def _hopper_multiprocessors(device: torch.device) -> int:
-    """0 on any other GPU."""
-    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return properties.multi_processor_count if properties and properties.major == 9 else 0
-
-
-def _fuses(source: Tensor, weight: Tensor, outputs: int, settings: Settings) -> bool:
-    multiprocessors = _hopper_multiprocessors(source.device)
-    if not multiprocessors or settings[3:] != (1, 1, 1) or weight.shape[2:] != (3, 3):
-        return False
-    if source.dtype == torch.float64 or (source.dtype == torch.float32 and not _tf32_allowed()):
-        return False
-    return conv_plan.fused_kernel_fits(
-        source.shape, outputs, source.element_size()
-    ) and conv_plan.fused_kernel_wins(source.shape, outputs, settings.fixed_field, multiprocessors)
-
-
-def _tf32_allowed() -> bool:
-    # Not cudnn.allow_tf32, which raises once a program has used both styles of setting it.
-    precision: str = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    return precision == "tf32"
-
-
-def _fused(
-    source: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    settings: Settings,
-    layout: torch.memory_format,
-    transposed: bool = False,
-) -> Tensor:
-    channels_last = layout == torch.channels_last or source.shape[3] % 4 != 0
-    source = _in_layout(source, torch.channels_last)
-    return _in_layout(
-        _fused_conv(source, weight, bias, *settings[:3], transposed, channels_last), layout
-    )
-
-
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    settings = Settings(*rest)
-    settings.check(input, weight, bias)
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
     layout, last = format_of(input), torch.channels_last
-    if input.shape[0] == 0:
-        return empty_map(input, settings.output_shape(input, weight))
-    if _is_depthwise(input, weight, settings):
-        return _in_layout(_depthwise(_in_layout(input, last), weight, bias, *settings), layout)
-    if _fuses(input, weight, weight.shape[0], settings):
-        return _fused(input, weight, bias, settings, layout)
-
     route = _Route(input, weight, settings)
     folded = _fold_weight(weight, *route.folding, route.plan.samples or layout == last)
     with torch._C._DisableAutocast():
         if not route.plan.samples:
             arguments = route.library_arguments(route.plan.y.padding)
-            return _in_layout(torch.convolution(input, folded, bias, *arguments), layout)
+            return in_layout(torch.convolution(input, folded, bias, *arguments), layout)
 
         def convolve(images: Tensor, chunk: _Chunk) -> Tensor:
             arguments = route.library_arguments(chunk.padding_h)
             return torch.convolution(route.columns(images, chunk), folded, bias, *arguments)
 
-        source, chunks = _in_layout(input, last), route.chunks(input)
+        source, chunks = in_layout(input, last), route.chunks(input)
         if len(chunks) == 1:
-            return _in_layout(convolve(source, chunks[0]), layout)
+            return in_layout(convolve(source, chunks[0]), layout)
         output = empty_map(input, settings.output_shape(input, weight))
         for chunk in chunks:
-            _copied(output[chunk.images, :, chunk.rows], convolve(source[chunk.images], chunk))
+            copied(output[chunk.images, :, chunk.rows], convolve(source[chunk.images], chunk))
         return output
 
 
 def backward(
-    grad: Tensor, input: Tensor, weight: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    settings, needed = Settings(*rest[:-3]), rest[-3:]
-    needs_input, needs_weight, needs_field = needed
-    settings.check(input, weight, None)
-    check_beside(
-        "grad_output", grad, input.device, settings.output_shape(input, weight), (input.dtype,)
-    )
-    if needs_field and settings.field is None:
-        raise ValueError("needs_field requires the field as a tensor")
-    last = torch.channels_last
-    grad_input = grad_weight = grad_field = None
-    if input.shape[0] == 0:
-        grad_input, grad_weight = empty_map(input), empty_map(weight).zero_()
-    elif _is_depthwise(input, weight, settings):
-        tensors = _in_layout(grad, last), _in_layout(input, last), weight
-        grad_input, grad_weight, grad_field = _depthwise_backward(*tensors, *settings, *needed)
-    elif needs_input and not needs_field and _fuses(grad, weight, weight.shape[1], settings):
-        grad = _in_layout(grad, last)
-        grad_input = _fused(grad, weight, None, settings, format_of(input), transposed=True)
-        if needs_weight:
-            grad_weight = _through_library(grad, input, weight, settings, False, True, False)[1]
-    else:
-        grad_input, grad_weight, grad_field = _through_library(
-            grad, input, weight, settings, *needed
-        )
-    if grad_field is None:
-        grad_field = input.new_zeros(2 if needs_field else 0, dtype=torch.float64)
-    return (
-        _in_layout(grad_input, format_of(input))
-        if needs_input and grad_input is not None
-        else input.new_empty(0),
-        grad_weight if needs_weight and grad_weight is not None else input.new_empty(0),
-        grad_field,
-    )
-
-
-def _through_library(
     grad: Tensor, input: Tensor, weight: Tensor, settings: Settings, *needed: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     route = _Route(input, weight, settings)
@@ -261,7 +143,7 @@ def _through_library(
         layout = torch.channels_last if channels_last else torch.contiguous_format
         folded = torch.empty(shape, dtype=weight.dtype, device=weight.device, memory_format=layout)
     if route.plan.samples:
-        grad, input = _in_layout(grad, torch.channels_last), _in_layout(input, torch.channels_last)
+        grad, input = in_layout(grad, torch.channels_last), in_layout(input, torch.channels_last)
         grad_input, grad_folded, grad_field = _through_columns(route, grad, input, folded, *needed)
     else:
         arguments = (

@@ -1,0 +1,1 @@
+"""The convolution on a GPU, put together from the steps in csrc/conv/conv.h."""
