@@ -18,8 +18,8 @@ import timm
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import fracconv
@@ -30,10 +30,12 @@ Batch = tuple[Tensor, Tensor]  # Stretched pictures, and the features of the ori
 
 def batches(paths: list[Path], original: nn.Module) -> Iterator[Batch]:
     normalize = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
-    prepare = v2.Compose([v2.RandomResizedCrop(SIZE), v2.ToDtype(torch.float32, True), normalize])
+    prepare = v2.Compose(
+        [v2.RandomResizedCrop(SIZE), v2.ToImage(), v2.ToDtype(torch.float32, True), normalize]
+    )
     while True:
         chosen = (paths[index] for index in torch.randint(len(paths), (BATCH,)))
-        images = torch.stack([prepare(decode_image(path, ImageReadMode.RGB)) for path in chosen])
+        images = torch.stack([prepare(Image.open(path).convert("RGB")) for path in chosen])
         with torch.no_grad():
             target = original(images)[0]
         yield F.interpolate(images, scale_factor=(1, STRETCH), mode="bilinear"), target

@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fracconv.autocast import without_autocast
 from fracconv.backends import is_eager
 from fracconv.layout import is_channels_last
 
@@ -101,7 +101,7 @@ def fold(weight: Tensor, fields: Sides, growth: Tensor | None = None) -> Tensor:
     else:
         shares = mixing(kernel_size, fields, weight, growth)
     wide, sides = weight.to(shares.dtype), shares.shape[1:]
-    with _without_autocast(weight.device.type):
+    with without_autocast(weight.device.type):
         if eager and is_channels_last(weight):
             pixels = shares.flatten(1).T @ wide.permute(0, 2, 3, 1).flatten(1, 2)
             return pixels.to(weight.dtype).unflatten(1, sides).permute(0, 3, 1, 2)  # type: ignore[no-any-return]
@@ -110,8 +110,3 @@ def fold(weight: Tensor, fields: Sides, growth: Tensor | None = None) -> Tensor:
             .to(weight.dtype)
             .reshape(*weight.shape[:2], *sides)
         )
-
-
-def _without_autocast(device_type: str) -> AbstractContextManager[object]:
-    active = torch._C._is_any_autocast_enabled() and device_type != "meta"
-    return torch.autocast(device_type, enabled=False) if active else nullcontext()

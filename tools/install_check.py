@@ -18,11 +18,12 @@ from tools.toolchain import Missing, find_cuda
 
 UV = [sys.executable, "-m", "uv"]
 PROBE = Path(__file__).with_name("install_probe.py")
-# Without a GPU, torch is told that it has one. The module's own check then fails, as it would.
+# Stands in for the GPU and for the runtime's answer, so that it needs neither.
 WRONG_GPU = """
 import torch
 from fracconv import extensions
 torch.cuda.is_available, torch.cuda.get_device_capability = lambda: True, lambda _: (8, 6)
+extensions.load("cuda").module.device_error = lambda _: "no kernel image is available"
 print(extensions.problem("cuda", 0))
 """
 
@@ -155,8 +156,8 @@ class Routes:
         if not self.has_nvcc:
             raise Missing("no nvcc found")
         home = self._with_wheel(folder)
-        message = home.run(home.python, "-c", WRONG_GPU, CUDA_VISIBLE_DEVICES="").stdout
-        expect(message, "cannot run on this GPU", "TORCH_CUDA_ARCH_LIST=8.6")
+        message = home.run(home.python, "-c", WRONG_GPU).stdout
+        expect(message, "built for sm_", "cannot run on this GPU", "TORCH_CUDA_ARCH_LIST=8.6")
         return "names the cause and the cure, for a simulated GPU"
 
     def _cpu_only(self, home: Environment, **variables: str) -> str:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fracconv import extensions, reference
+from fracconv.autocast import autocast_conv
 from fracconv.backends import runs_natively
-from fracconv.checks import FieldLike, IntPair, autocast_conv, check_conv
+from fracconv.checks import FieldLike, IntPair, check_conv
 from fracconv.layout import empty_map, is_channels_last
 from fracconv.ops import flops
 from fracconv.ops.conv_schema import BACKWARD, FORWARD, Settings

@@ -7,13 +7,15 @@ conv2d takes the samples as further channels, or with groups steps over them sid
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fracconv.autocast import autocast_conv, without_autocast
 from fracconv.backends import can_read_values, is_eager, is_exporting, is_learning
-from fracconv.checks import MAX_SIDE, FieldLike, IntPair, autocast_conv, check_conv
+from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
 from fracconv.layout import is_channels_last, laid_out_like
 from fracconv.reference.sampling import side_by_side, tap_samples
 from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, fold, folded_radius
@@ -34,81 +36,91 @@ def frac_conv2d(
     if input.dim() == 3:
         return frac_conv2d(input[None], weight, bias, field=field, stride=stride, groups=groups)[0]
 
-    kernel_size = [int(size) for size in weight.shape[2:]]
-    sides, known = _sides(field, kernel_size)
-    learns = is_learning(field)
-    gaps = [
-        None if side is None or side > MAX_FOLDED_FIELD or learns else exact_dilation(taps, side)
-        for taps, side in zip(kernel_size, known, strict=True)
-    ]
-    pixels = [
-        taps
-        if gap
-        else math.inf
-        if side is None or side > MAX_FOLDED_FIELD
-        else 2 * folded_radius(taps, side, learns) + 1
-        for taps, side, gap in zip(kernel_size, known, gaps, strict=True)
-    ]
+    axes, learns = _axes(field, weight), is_learning(field)
     steps = [min(step, MAX_SIDE) for step in stride]
-    sampled = _axes_to_sample(input, weight, pixels, steps, learns)
-
-    folded = [None if sampled[axis] or gaps[axis] else known[axis] for axis in (0, 1)]
-    growth = torch.stack([side - side.detach() for side in sides]) if learns else None  # type: ignore[union-attr]
-    x, weight = input, fold(weight, (folded[0], folded[1]), growth)
+    sampled = _axes_to_sample(input, weight, axes, steps, learns)
+    y, x = (None if sampled[i] or axes[i].dilation else axes[i].known for i in (0, 1))
+    growth = (field - field.detach()).nan_to_num() if is_learning(field) else None
+    source, weight = input, fold(weight, (y, x), growth)
     padding, dilation = [0, 0], [1, 1]
-    for axis, taps in enumerate(kernel_size):
-        if not sampled[axis]:
-            dilation[axis] = gaps[axis] or 1
-            padding[axis] = dilation[axis] * (int(pixels[axis]) - 1) // 2
+    for index, axis in enumerate(axes):
+        if not sampled[index]:
+            dilation[index] = axis.dilation or 1
+            padding[index] = dilation[index] * (int(axis.pixels) - 1) // 2
             continue
-        samples = tap_samples(x, 2 + axis, taps, sides[axis], known[axis], steps[axis])
+        dim = 2 + index
+        samples = tap_samples(source, dim, axis.taps, axis.field, axis.known, steps[index])
         if groups == 1:
-            x, weight = torch.cat(samples, 1), torch.cat(weight.split(1, 2 + axis), 1)
+            source, weight = torch.cat(samples, 1), torch.cat(weight.split(1, dim), 1)
         else:
-            x = side_by_side(samples, 2 + axis, not is_exporting() and is_channels_last(input))
-        steps[axis] = 1 if groups == 1 else taps
-    dtype = input.dtype
+            source = side_by_side(samples, dim, not is_exporting() and is_channels_last(input))
+        steps[index] = 1 if groups == 1 else axis.taps
+
     # In bfloat16, oneDNN gets some such weights' gradients wrong (seen in torch 2.14).
-    risky = input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or max(steps) > 1)
-    if risky and is_learning(weight):
-        dtype = torch.float32
-    bias = None if bias is None else bias.to(dtype)
-    output = F.conv2d(x.to(dtype), weight.to(dtype), bias, steps, padding, dilation, groups).to(
-        input.dtype
+    risky = input.is_cpu and input.dtype == torch.bfloat16 and (groups > 1 or max(steps) > 1)
+    dtype = torch.float32 if risky and is_learning(weight) else input.dtype
+    source, weight, bias = (
+        source.to(dtype),
+        weight.to(dtype),
+        bias if bias is None else bias.to(dtype),
     )
+    with without_autocast(input.device.type):
+        output = F.conv2d(source, weight, bias, steps, padding, dilation, groups).to(input.dtype)
     return output if is_exporting() else laid_out_like(output, input)
 
 
-def _sides(
-    field: tuple[float, float] | Tensor, kernel_size: list[int]
-) -> tuple[Sequence[float | Tensor], list[float | None]]:
-    """The field along each axis, and its value where that may be known here."""
+class _Axis(NamedTuple):
+    taps: int
+    field: float | Tensor
+    known: float | None  # The field's value, if Python may know it.
+    dilation: int | None  # If the taps lie on pixels, and will stay there.
+    pixels: float  # How wide conv2d's kernel is unless the axis is sampled.
+
+
+def _axes(field: tuple[float, float] | Tensor, weight: Tensor) -> list[_Axis]:
+    kernel_size, learns = [int(size) for size in weight.shape[2:]], is_learning(field)
+    sides: Sequence[float | Tensor]
+    values: Sequence[float | None]
     if not isinstance(field, Tensor):
-        return field, [
-            side if taps > 1 else 1 for side, taps in zip(field, kernel_size, strict=True)
-        ]
-    values = field.tolist() if can_read_values(field) else [math.nan]
-    if all(1 <= value < math.inf for value in values):
-        sides: Sequence[float | Tensor] = field.unbind() if field.requires_grad else values
-        return sides, _sides((values[0], values[1]), kernel_size)[1]
-    pair = [field[axis] if kernel_size[axis] > 1 else field[axis].nan_to_num() for axis in (0, 1)]
-    nan_unless_finite = (pair[0] * 0 + pair[1] * 0).detach()
+        sides = values = field
+    elif can_read_values(field) and all(1 <= side < math.inf for side in field.tolist()):
+        values = field.tolist()
+        sides = field.unbind() if learns else field.tolist()
+    else:
+        sides, values = _tensor_sides(field, kernel_size), (None, None)
+
+    axes = []
+    for taps, side, known in zip(kernel_size, sides, values, strict=True):
+        if taps == 1:
+            # While a field learns, even this axis is folded, so that it gets a gradient of zero.
+            axes.append(_Axis(1, side, 1, None if learns else 1, 1))
+        elif known is None or known > MAX_FOLDED_FIELD:
+            axes.append(_Axis(taps, side, known, None, math.inf))
+        elif not learns and (dilation := exact_dilation(taps, known)):
+            axes.append(_Axis(taps, side, known, dilation, taps))
+        else:
+            axes.append(_Axis(taps, side, known, None, 2 * folded_radius(taps, known, learns) + 1))
+    return axes
+
+
+def _tensor_sides(field: Tensor, kernel_size: list[int]) -> list[Tensor]:
+    sides = [field[axis] if kernel_size[axis] > 1 else field[axis].nan_to_num() for axis in (0, 1)]
+    nan_unless_finite = (sides[0] * 0 + sides[1] * 0).detach()
     # Not clamp, whose gradient at exactly 1 differs between releases of torch.
-    sides = [torch.where(side < 1, 1, side) + nan_unless_finite for side in pair]
-    return sides, [None if taps > 1 else 1 for taps in kernel_size]
+    return [torch.where(side < 1, 1, side) + nan_unless_finite for side in sides]
 
 
 def _axes_to_sample(
-    input: Tensor, weight: Tensor, pixels: list[float], steps: list[int], learns: bool
+    input: Tensor, weight: Tensor, axes: list[_Axis], steps: list[int], learns: bool
 ) -> Sequence[bool]:
-    """`pixels` is how wide each axis would fold. An exported graph samples only what it must."""
-    outputs, inputs, *taps = (int(size) for size in weight.shape)
-    choices = [
-        [True] if width == math.inf else [False, True][: 1 + (width > count and not is_exporting())]
-        for width, count in zip(pixels, taps, strict=True)
-    ]
+    """An exported graph samples only what it must."""
+    choices = [[axis.pixels == math.inf] for axis in axes]
+    for axis, choice in zip(axes, choices, strict=True):
+        if axis.taps < axis.pixels < math.inf and not is_exporting():
+            choice.append(True)
     if len(choices[0]) == len(choices[1]) == 1:
         return choices[0] + choices[1]
+    outputs, inputs = int(weight.shape[0]), int(weight.shape[1])
     # Costs are in conv2d's multiply-adds for each element of the input, as measured on a CPU.
     per_group = outputs * inputs // int(input.shape[1])
     product = 2 * per_group if inputs == 1 else max(per_group, 16) * (input.itemsize / 4) ** 0.75
@@ -117,11 +129,11 @@ def _axes_to_sample(
 
     def cost(sampled: Sequence[bool]) -> float:
         kernel, made, total = 1.0, 1.0, 0.0
-        for axis in (0, 1):
-            kernel *= taps[axis] if sampled[axis] else pixels[axis]
-            if sampled[axis]:
-                total += 60 * made + 4e5 * (1 + taps[axis]) / elements
-                made *= taps[axis] / steps[axis]
+        for axis, step, is_sampled in zip(axes, steps, sampled, strict=True):
+            kernel *= axis.taps if is_sampled else axis.pixels
+            if is_sampled:
+                total += 60 * made + 4e5 * (1 + axis.taps) / elements
+                made *= axis.taps / step
                 total += (200 if learns else 100) * made
         folding = 60 * outputs * inputs / elements
         return total + kernel * (product / (steps[0] * steps[1]) + folding)
