@@ -115,7 +115,7 @@ def main() -> None:
 
     rival = copy.deepcopy(original).requires_grad_(True)
     label = f"{sum(weight.numel() for weight in rival.parameters()):,} weights"
-    errors[label] = tune(rival, torch.optim.Adam(rival.parameters(), 1e-3), training, held_out)
+    errors[label] = tune(rival, torch.optim.Adam(rival.parameters(), 3e-4), training, held_out)
 
     for label, values in errors.items():
         print(f"Tuning {label}: the error went from {values[0]:.3f} to {values[-1]:.3f}.")

@@ -1,6 +1,8 @@
 // The forward pass of cpu_dense.h.
 #pragma once
 
+#include <numeric>
+
 #include "conv/cpu_dense.h"
 
 namespace fracconv::FRACCONV_ISA {
@@ -15,16 +17,17 @@ class DenseForward : DenseShape<Real> {
       : Shape(std::move(shape)),
         panels_(ceil_div(outputs, kWidth)),
         run_(round_up(inputs, kLanes<Real>)),
+        output_run_(round_up(outputs, kLanes<Real>)),
         group_size_(points * panels_ * slots * inputs * kWidth),
         packed_(params.groups * group_size_),
-        bias_(params.groups * panels_ * kWidth) {}
+        bias_(params.groups * output_run_) {}
 
   void run() {
     pack();
     const Map &in = params.input, &out = params.output;
     const bool ready = Staged<Real>::is_ready(in, inputs) && Staged<Real>::is_ready(out, outputs);
     const int64_t bytes_each =
-        params.groups * sizeof(Real) * (in.pixels() * run_ + out.pixels() * panels_ * kWidth);
+        params.groups * sizeof(Real) * (in.pixels() * run_ + out.pixels() * output_run_);
     const int64_t round =
         ready ? in.batch : images_at_once(in.batch, bytes_each, thread_count() * (4 << 20));
     Staged<Real> input(in, 0, params.groups, inputs, round),
@@ -53,50 +56,57 @@ class DenseForward : DenseShape<Real> {
                      this->plans.template pack<Real>(
                          weight, block,
                          this->panel_in(&packed_[group * group_size_], panels_, panel, inputs));
-                     read_bias(params, first, count, &bias_[item * kWidth]);
+                     read_bias(params, first, count, &bias_[group * output_run_ + panel * kWidth]);
                    }
                  });
   }
 
-  // Threads share out blocks of tiles, and panels of output channels too when tiles are few.
+  // Threads share out blocks of tiles, and panels of output channels too when tiles are few. Narrow
+  // groups go in bundles, whose channels are gathered and written together.
   void convolve(const Staged<Real>& input, const Staged<Real>& output, int64_t images) const {
     const int64_t count = images * this->tiles_per_image, threads = this->threads_for(images);
-    const int64_t sample_pitch = odd_pitch<Real>(points * slots * run_);
-    const int64_t most = this->tiles_per_block(sample_pitch + points * outputs);
-    const int64_t sharers = ceil_div(threads, params.groups), full_blocks = ceil_div(count, most);
+    const int64_t bundle = panels_ > 1 ? 1 : std::clamp<int64_t>(128 / run_, 1, params.groups),
+                  bundles = ceil_div(params.groups, bundle);
+    const int64_t sample_pitch = odd_pitch<Real>(points * slots * bundle * run_);
+    const int64_t most = this->tiles_per_block(sample_pitch + points * bundle * outputs);
+    const int64_t sharers = threads / std::gcd(threads, bundles),
+                  full_blocks = ceil_div(count, most);
     const int64_t splits =
         full_blocks >= 2 * sharers ? 1 : std::min(panels_, ceil_div(sharers, full_blocks));
     const int64_t blocks = round_up(full_blocks, splits == 1 ? sharers : 1);
-    const int64_t items = params.groups * splits * blocks;
+    const int64_t items = bundles * splits * blocks;
 
     parallel_for(items, items / threads, [&](int64_t begin, int64_t end) {
-      const int64_t widest = ceil_div(panels_, splits) * kWidth,
-                    product_pitch = odd_pitch<Real>(points * widest);
+      const int64_t widest = std::min(ceil_div(panels_, splits) * kWidth, output_run_),
+                    product_pitch = odd_pitch<Real>(points * bundle * widest);
       const Scratch<Real> samples(most * sample_pitch), products(most * product_pitch);
       TileBlock block(this->plans);
-      const Tiles<Real> tiles(this->plans, block, run_);
+      const Tiles<Real> tiles(this->plans, block, bundle * run_);
       for (int64_t item = begin; item < end; ++item) {
-        const int64_t split = item / blocks % splits, group = item / blocks / splits;
+        const int64_t split = item / blocks % splits, first = item / blocks / splits * bundle;
+        const int64_t groups = std::min(bundle, params.groups - first);
         Shape::select(block, count, blocks, item % blocks);
-        const int64_t left = cut(outputs, splits, split, kWidth);
-        const int64_t width =
-            round_up(cut(outputs, splits, split + 1, kWidth) - left, kLanes<Real>);
-        tiles.gather(input.images(group), {samples.data(), sample_pitch, run_});
+        const int64_t left = cut(output_run_, splits, split, kWidth);
+        const int64_t width = cut(output_run_, splits, split + 1, kWidth) - left;
+        const Runs<Real> in{samples.data(), sample_pitch, groups * run_},
+            out{products.data(), product_pitch, groups * width};
+        tiles.gather(input.images(first), in);
         for (int64_t point = 0; point < points; ++point) {
-          multiply_point(
-              &samples[point * slots * run_], sample_pitch, block,
-              &packed_[group * group_size_ + (point * panels_ * kWidth + left) * slots * inputs],
-              &products[point * width], product_pitch, width);
+          const Real* weights = &packed_[(point * panels_ * kWidth + left) * slots * inputs];
+          for (int64_t group = 0; group < groups; ++group) {
+            multiply_point(in.from(point * slots).data + group * run_, sample_pitch, in.length,
+                           block, weights + (first + group) * group_size_,
+                           out.from(point).data + group * width, product_pitch, width);
+          }
         }
-        tiles.write_outputs({products.data(), product_pitch, width},
-                            &bias_[group * panels_ * kWidth + left], output.images(group, left));
+        tiles.write_outputs(out, &bias_[first * output_run_ + left], output.images(first, left));
       }
     });
   }
 
-  void multiply_point(const Real* samples, int64_t sample_pitch, const TileBlock& block,
-                      const Real* weights, Real* products, int64_t product_pitch,
-                      int64_t width) const {
+  void multiply_point(const Real* samples, int64_t sample_pitch, int64_t slot_pitch,
+                      const TileBlock& block, const Real* weights, Real* products,
+                      int64_t product_pitch, int64_t width) const {
     const int64_t slots_at_once = inputs < 48 ? this->max_depth() / inputs : 1;
     const int64_t depth = ceil_div(inputs, ceil_div(inputs, this->max_depth()));
     const int64_t panel_size = slots * inputs * kWidth;
@@ -110,16 +120,16 @@ class DenseForward : DenseShape<Real> {
       for (int64_t c = 0; c < inputs && rows > 0; c += depth) {
         const Real* panel = weights + (slot * inputs + c) * kWidth;
         for (int64_t left = 0; left < width; left += kWidth, panel += panel_size) {
-          this->multiply({samples + first * sample_pitch + slot * run_ + c, sample_pitch, 1, run_,
-                          panel, kWidth, products + first * product_pitch + left, product_pitch,
-                          rows, width - left, std::min(depth, inputs - c), segments, pass + c > 0,
-                          panel + panel_size});
+          this->multiply({samples + first * sample_pitch + slot * slot_pitch + c, sample_pitch, 1,
+                          slot_pitch, panel, kWidth, products + first * product_pitch + left,
+                          product_pitch, rows, width - left, std::min(depth, inputs - c), segments,
+                          pass + c > 0, panel + panel_size});
         }
       }
     }
   }
 
-  int64_t panels_, run_, group_size_;
+  int64_t panels_, run_, output_run_, group_size_;
   Scratch<Real> packed_;
   Zeros<Real> bias_;
 };

@@ -175,8 +175,9 @@ class Direct {
     const int64_t pieces = ceil_div(target_.channels, extent_.channels);
     const int64_t pitch = odd_pitch<Real>(extent_.channels), depth = grouping_.depth;
     const int64_t row_size = (target_.width + kOverrun * target_step()) * pitch;
+    const int64_t batch = result.data ? rows_at_once(result) : 1;
     SourceRows<Real> source(source_, grouping_, extent_);
-    const Scratch<Real> written(result.data ? row_size : 0);
+    const Scratch<Real> written(result.data ? batch * row_size : 0);
     const Zeros<Real> read(totals ? row_size : 0), sums(totals ? weights_size_ : 0);
     const Scratch<Link<Real>> links(plans_.y.slots() * depth);
     const Scratch<Run> runs(plans_.x.slots());
@@ -187,7 +188,7 @@ class Direct {
       }
     };
 
-    for (int64_t row = begin; row < end; ++row) {
+    for (int64_t row = begin, waiting = 0; row < end; ++row) {
       const int64_t y = row % target_.height, piece = row / target_.height % pieces,
                     image = row / target_.height / pieces, first = piece * extent_.channels;
       const int64_t channels = std::min(extent_.channels, target_.channels - first);
@@ -202,7 +203,7 @@ class Direct {
                                  (slot * plans_.x.slots() * depth + i) * weight_pitch_ + first};
         }
       }
-      if (totals) copy_row<true>(target_, image, y, first, channels, read.data(), pitch);
+      if (totals) copy_rows<true>(target_, image, y, 1, first, channels, read.data(), pitch);
 
       for (const Phase& phase : phases_) {
         each_window(phase.count, [&](int64_t start, auto pixels) {
@@ -219,7 +220,7 @@ class Direct {
           const int64_t place = (phase.first + start * target_step()) * pitch;
           for (int64_t c = 0; c < channels; c += lanes, window.source += depth * lanes) {
             if (result.data) {
-              window.target = &written[place + c];
+              window.target = &written[waiting * target_.width * pitch + place + c];
               window.template convolve<pixels.value>(weights + c, load(bias + first + c));
             }
             if (totals) {
@@ -230,7 +231,11 @@ class Direct {
           if (totals && ++pending[piece] % kWindowsPerStretch == 0) flush(first, channels);
         });
       }
-      if (result.data) copy_row<false>(result, image, y, first, channels, written.data(), pitch);
+      if (result.data && (++waiting == batch || y + 1 == target_.height || row + 1 == end)) {
+        copy_rows<false>(result, image, y + 1 - waiting, waiting, first, channels, written.data(),
+                         pitch);
+        waiting = 0;
+      }
     }
     if (totals) flush(0, target_.channels);
   }

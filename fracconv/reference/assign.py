@@ -57,10 +57,10 @@ def dynamic_k_assign(
     keep = math.ceil(keep_fraction * count) if keep_fraction < 1 else None
     results = []
     for image in range(batch):
-        boxes, logits, obj, truth = (
-            tensor[image].detach().to(dtype)
-            for tensor in (pred_boxes, cls_logits, obj_logits, gt_boxes)
+        boxes, logits, obj = (
+            tensor[image].detach() for tensor in (pred_boxes, cls_logits, obj_logits)
         )
+        truth = gt_boxes[image].detach().to(dtype)
         results.append(
             _assign_image(boxes, logits, obj, grid, truth, gt_labels[image], rule, top_m, keep)
         )
@@ -100,18 +100,16 @@ def _assign_image(
 ) -> tuple[Tensor, Tensor]:
     """Pairs are (G, A). `grid` holds each prediction's x, y and stride."""
     real = labels[:, None] >= 0
-    best_logit = logits.amax(1)
-    usable = boxes.isfinite().all(1) & ~best_logit.isnan() & ~obj.isnan()
     members, own = _members_and_own(grid, truth, rule)
-    members = members & real & usable
-    pool = members.any(0)
+    members = members & real
     if keep is not None:
-        doubt = torch.where(usable, -obj.sigmoid() * best_logit.sigmoid(), math.inf)
-        kept = _lowest(doubt[None], labels.new_full((1, 1), keep), keep)
-        bereft = ~(members & kept).any(1, keepdim=True)
-        pool = (members & (kept | bereft)).any(0)
+        doubt = -_confidence(boxes, logits, obj, truth.dtype)
+        members = members & ~doubt.isnan()
+        kept = _lowest(doubt.nan_to_num(math.inf)[None], labels.new_full((1, 1), keep), keep)
+        members = members & (kept | ~(members & kept).any(1, keepdim=True))
+    pool = members.any(0)
 
-    background = torch.full_like(pool, -1, dtype=torch.int64), torch.zeros_like(obj)
+    background = torch.full_like(pool, -1, dtype=torch.int64), torch.zeros_like(grid[:, 0])
     # Dropping the others saves most of the work, but gives shapes that depend on values.
     chosen = (
         pool.nonzero()[:, 0]
@@ -120,9 +118,11 @@ def _assign_image(
     )
     if len(chosen) == 0:
         return background
-    allowed, own = real & pool[chosen], own[:, chosen]
-    iou = torch.where(allowed, _iou(truth, boxes[chosen]), 0)
-    cost = _cost(rule, iou, logits[chosen], obj[chosen], grid[chosen], truth, labels.clamp(min=0))
+    boxes, logits, obj = (tensor[chosen].to(truth.dtype) for tensor in (boxes, logits, obj))
+    usable = ~_confidence(boxes, logits, obj, truth.dtype).isnan()
+    allowed, own = real & pool[chosen] & usable, own[:, chosen]
+    iou = torch.where(allowed, _iou(truth, boxes), 0)
+    cost = _cost(rule, iou, logits, obj, grid[chosen], truth, labels.clamp(min=0))
     own_cost, other_cost = (torch.where(allowed & tier, cost, math.inf) for tier in (own, ~own))
 
     k = iou.topk(min(top_m, len(chosen))).values.sum(1, keepdim=True).long().clamp(min=1)
@@ -135,6 +135,12 @@ def _assign_image(
         background[0].scatter(0, chosen, torch.where(claimed > 0, rows, -1)),
         background[1].scatter(0, chosen, torch.where(claimed > 0, iou.gather(0, rows[None])[0], 0)),
     )
+
+
+def _confidence(boxes: Tensor, logits: Tensor, obj: Tensor, dtype: torch.dtype) -> Tensor:
+    """NaN for a prediction that takes no part: one with a NaN logit or a non-finite box."""
+    confidence = obj.to(dtype).sigmoid() * logits.amax(1).to(dtype).sigmoid()
+    return torch.where(boxes.isfinite().all(1), confidence, math.nan)
 
 
 def _lowest(values: Tensor, k: Tensor, most: int) -> Tensor:

@@ -14,9 +14,11 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     # Measured from the first pixel, so that a large mean costs no precision.
     shifted = x - x[:, :, :1, :1].detach()
-    squares = (shifted - shifted.mean((2, 3), keepdim=True)).square()
-    # A tensor, so that an exported graph works at any size.
-    pixels = torch.ones_like(x[:1, :1]).sum()
-    variance = squares.sum((2, 3), keepdim=True) / (pixels - 1).clamp(min=1)
-    output = (x * torch.sigmoid(squares * (0.25 / (variance + e_lambda)) + 0.5)).to(input.dtype)
+    squares = shifted.sub_(shifted.mean((2, 3), keepdim=True)).square()
+    if is_exporting():  # As a tensor, so that the graph works at any size.
+        degrees: Tensor | int = (torch.ones_like(x[:1, :1]).sum() - 1).clamp(min=1)
+    else:
+        degrees = torch.sym_max(x.shape[2] * x.shape[3] - 1, 1)
+    sharpness = 0.25 / (squares.sum((2, 3), keepdim=True) / degrees + e_lambda)
+    output = (x * (squares * sharpness).add_(0.5).sigmoid_()).to(input.dtype)
     return output if is_exporting() else laid_out_like(output, input)

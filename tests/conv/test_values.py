@@ -208,6 +208,13 @@ def test_rows_whose_channels_are_taken_in_pieces(device, groups, layout):
     check(device, (1, 300, 7, 90), 300, (5.5, 2.5), groups=groups, layout=layout, learned=True)
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("field", [(2.6, 2.4), (6.3, 12.4)])
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(11, 16, 16), (5, 20, 33), (3, 40, 70)])
+def test_bundles_of_groups_and_a_shorter_last_one(device, groups, inputs, outputs, field):
+    check(device, (2, groups * inputs, 13, 17), groups * outputs, field, groups=groups)
+
+
 def test_depthwise_at_a_size_that_several_threads_share(device):
     check(device, (3, 40, 30, 41), 40, (2.375, 10.75), groups=40, learned=True)
 
