@@ -1,4 +1,6 @@
+import itertools
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -159,6 +161,16 @@ def test_it_learns_eight_images(name, tmp_path, capsys):
     two_stage = "rcnn" in name
     flags = ["--set=rois=64", "--set=proposals=50"] if two_stage else small_flags(name)
     length = ["--epochs=40"] if two_stage else ["--epochs=150", "--batch-size=4"]
+    if name in ("faster-rcnn-vgg16", "st-faster-rcnn"):
+        # One map at stride 16 is slow to place ships 5 pixels tall. So these see them larger,
+        # without mosaics, and in longer epochs.
+        for kind, copy in itertools.product(("images", "labels"), range(8)):
+            shutil.copytree(tmp_path / kind / "train", tmp_path / kind / f"copies/{copy}")
+        (tmp_path / "data.yaml").write_text(
+            "train: images/copies\nval: images/train\nnames: [a, b]"
+        )
+        flags += ["--recipe=paper", "--image-size=224", "--set=anchor_sizes=[20,32,50]"]
+        length = ["--epochs=8", "--batch-size=2", "--lr=2e-4"]
     assert (
         run("train", tmp_path, "--model", name, "--out", tmp_path / "run", *length, *flags) is None
     )
