@@ -32,9 +32,11 @@ def training_precision(device: torch.device) -> str:
 
 
 def use_own_convolutions(model: nn.Module, device: torch.device) -> None:
-    """On a CPU, our Winograd and depthwise kernels beat torch's at ordinary 3 x 3 layers too."""
+    """On a CPU we beat torch at ordinary 3 x 3 layers too, and at training depthwise ones."""
     if device.type == "cpu" and fracconv.backend(device) == "native":
-        fracconv.convert(model, lambda _, conv: conv.stride == (1, 1) or conv.groups > 1)
+        fracconv.convert(
+            model, lambda _, conv: model.training if conv.groups > 1 else conv.stride == (1, 1)
+        )
 
 
 def default_workers(device: torch.device) -> int:

@@ -54,7 +54,8 @@ class _Side(nn.Module):
 
     def fused(self, pixels: Tensor, own: Tensor, other: Tensor) -> Tensor:
         back = self.strength[:, None] * self.restore.clone() / 2
-        return pixels + (own + self.gain.clone() * other) @ back.T.to(pixels.dtype)
+        moves = (own + self.gain.clone() * other).flatten(0, 2)
+        return pixels.flatten(0, 2).addmm(moves, back.T.to(pixels.dtype)).view_as(pixels)
 
 
 class DcaFusion(nn.Module):

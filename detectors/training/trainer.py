@@ -62,8 +62,8 @@ class Trainer:
         )
         self.accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
         model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        use_own_convolutions(model, accelerator.device)
-        self.model, self.average = model.train(), Average(model)
+        use_own_convolutions(model.train(), accelerator.device)
+        self.model, self.average = model, Average(model)
         self.norms = [
             (module, module.momentum)
             for module in model.modules()
