@@ -34,11 +34,11 @@ FRACCONV_INLINE void transpose(Vec<Real>* rows) {
   if constexpr (kBlock > 1) transpose<Real, kBlock / 2>(rows);
 }
 
-// target[column][row] = source[row][column]. With kPad, target's rows are filled up with zeros to
-// a whole vector.
-template <bool kPad, typename From, typename To>
-void transpose_block(const From* source, int64_t source_pitch, To* target, int64_t target_pitch,
-                     int64_t rows, int64_t columns) {
+// target_of(column)[row] = source[row][column]. With kPad, those runs are filled up with zeros to a
+// whole vector.
+template <bool kPad, typename From, typename TargetOf>
+void transpose_into(const From* source, int64_t source_pitch, TargetOf target_of, int64_t rows,
+                    int64_t columns) {
   using Real = RealOf<From>;
   constexpr int lanes = kLanes<Real>;
   each_vector<Real>(rows, [&](int64_t row, auto row_part) {
@@ -54,11 +54,19 @@ void transpose_block(const From* source, int64_t source_pitch, To* target, int64
 #pragma GCC unroll 16
       for (int i = 0; i < lanes; ++i) {
         if (!covers(column_part, i)) break;
-        To* address = target + (column + i) * target_pitch + row;
+        auto* address = target_of(column + i) + row;
         kPad ? store(address, block[i]) : store(address, block[i], row_part);
       }
     });
   });
+}
+
+template <bool kPad, typename From, typename To>
+void transpose_block(const From* source, int64_t source_pitch, To* target, int64_t target_pitch,
+                     int64_t rows, int64_t columns) {
+  const auto target_of = [=](int64_t column)
+                             FRACCONV_LAMBDA { return target + column * target_pitch; };
+  transpose_into<kPad>(source, source_pitch, target_of, rows, columns);
 }
 
 // Copies between outer[lane lane_stride + item item_stride], where one of the strides is 1, and

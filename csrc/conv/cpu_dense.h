@@ -47,7 +47,8 @@ struct DenseShape {
     const double reads = ceil_div(inputs, kLanes<Real>), writes = ceil_div(outputs, kLanes<Real>);
     const double products = inputs * (writes + 0.3) * (pairs ? 0.58 : 1) * x.coverage();
     const double gathering = (4 + 3 * reads) * (1 + 0.7 * (y.interpolates + x.interpolates));
-    const double packing = 14.0 * inputs * round_up(outputs, kWidth) / kLanes<Real>;
+    const double packing = (y.mixing.is_identity() && x.mixing.is_identity() ? 10.0 : 20.0) *
+                           inputs * round_up(outputs, kWidth) / kLanes<Real>;
     return params.groups *
            (samples * (tiles * (products + gathering) + packing) + tiles * each * (8 + 5 * writes));
   }

@@ -44,6 +44,10 @@ class Direct {
   // As DenseShape::cycles.
   double cycles() const {
     if (!grouping_.fits(lanes, params_.groups)) return INFINITY;
+    // Backward, the weights are rearranged one by one.
+    return row_cycles() + (backward_ ? 3.0 : 1.0) * weights_size_;
+  }
+  double row_cycles() const {
     const double products = 1.25 * plans_.slots() * plans_.y.coverage() * params_.output.pixels();
     return (products + 4.0 * source_.pixels()) * target_.batch * grouping_.depth *
            ceil_div(target_.channels, lanes);
@@ -150,14 +154,14 @@ class Direct {
     const int64_t bytes_each = (extent_.rows * grouping_.depth + 2) * sizeof(Real) *
                                (source_.width + extent_.left + extent_.right);
     if (source_.channels_last || target_.channels_last || source_.pixels() < 64) {
-      const int64_t most = std::max<int64_t>((256 << 10) / bytes_each, 4 * lanes / grouping_.depth);
+      const int64_t most = std::max<int64_t>((640 << 10) / bytes_each, 4 * lanes / grouping_.depth);
       extent_.channels = round_up(
           ceil_div(target_.channels, ceil_div(target_.channels, std::max<int64_t>(most, lanes))),
           lanes);
     }
     const int64_t rows =
         target_.batch * ceil_div(target_.channels, extent_.channels) * target_.height;
-    const int64_t parts = int64_t(std::clamp<double>(cycles() / 16384, 1, thread_count()));
+    const int64_t parts = int64_t(std::clamp<double>(row_cycles() / 16384, 1, thread_count()));
     const Zeros<double> partial(totals ? (parts - 1) * weights_size_ : 0);
     parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) {

@@ -83,6 +83,13 @@ Matrix Matrix::transposed() const {
   return result;
 }
 
+bool Matrix::is_identity() const {
+  for (int64_t index = 0; index < rows * columns; ++index) {
+    if (values[index] != (index / columns == index % columns)) return false;
+  }
+  return rows == columns;
+}
+
 AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
   AxisPlan plan = empty_plan(geometry, axis);
   const int taps = geometry.taps[axis];

@@ -106,6 +106,17 @@ struct WeightBlock {
         }
         return;
       }
+      if (kReads && tap_stride == 1 && row_stride == taps && rows > 1) {
+        // A lane's rows and taps are one run, so squares need not stop at the end of a row.
+        const Scratch<Real*> targets(rows * taps);
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t tap = 0; tap < taps; ++tap)
+            targets[row * taps + tap] = block + tap * run() + row * width;
+        }
+        const auto target_of = [table = targets.data()](int64_t i)
+                                   FRACCONV_LAMBDA { return table[i]; };
+        return transpose_into<true>(outer, lane_stride, target_of, lanes, rows * taps);
+      }
       for (int64_t row = 0; row < rows; ++row) {
         copy_lanes<kReads>(outer + row * row_stride, lane_stride, tap_stride, block + row * width,
                            run(), lanes, taps);
@@ -120,9 +131,12 @@ struct Plans {
   int64_t points() const { return y.points() * x.points(); }
   int64_t slots() const { return int64_t{y.slots()} * x.slots(); }
 
-  // `sample(i, j)` is where the run of sample (i, j) goes.
+  bool keeps_taps() const { return y.mixing.is_identity() && x.mixing.is_identity(); }
+
+  // `sample(i, j)` is where the run of sample (i, j) goes. Without Winograd they must be adjacent.
   template <typename Real, typename Sample>
   void pack(const Map& weight, const WeightBlock& block, Sample sample) const {
+    if (keeps_taps()) return block.read(weight, sample(0, 0));
     const Scratch<Real> taps(weight.pixels() * block.run());
     block.read(weight, taps.data());
     mix<Real>(y.mixing, x.mixing, block.run(), tap_in(taps.data(), block), sample);
@@ -140,10 +154,10 @@ struct Plans {
                 tap_in(mixed.data(), block));
     };
     if (grad_taps) {
-      mix_back(y.mixing, x.mixing);
-      add_to(grad_taps, mixed.data(), size);
+      if (!keeps_taps()) mix_back(y.mixing, x.mixing);
+      add_to(grad_taps, keeps_taps() ? sample(0, 0) : mixed.data(), size);
     }
-    if (!grad_field) return;
+    if (!grad_field || (y.interpolates && x.interpolates)) return;
     block.read(weight, taps.data());
     for (int axis = 0; axis < 2; ++axis) {
       if ((axis ? x : y).interpolates) continue;

@@ -56,8 +56,8 @@ def frac_conv2d(
             source = side_by_side(samples, dim, not is_exporting() and is_channels_last(input))
         steps[index] = 1 if groups == 1 else axis.taps
 
-    # In bfloat16, oneDNN gets some such weights' gradients wrong (seen in torch 2.14).
-    risky = input.is_cpu and input.dtype == torch.bfloat16 and (groups > 1 or max(steps) > 1)
+    # In bfloat16, oneDNN gets the weight's gradient wrong at some shapes (seen in torch 2.14).
+    risky = input.is_cpu and input.dtype == torch.bfloat16
     dtype = torch.float32 if risky and is_learning(weight) else input.dtype
     source, weight, bias = (
         source.to(dtype),
@@ -123,7 +123,8 @@ def _axes_to_sample(
     outputs, inputs = int(weight.shape[0]), int(weight.shape[1])
     # Costs are in conv2d's multiply-adds for each element of the input, as measured on a CPU.
     per_group = outputs * inputs // int(input.shape[1])
-    product = 2 * per_group if inputs == 1 else max(per_group, 16) * (input.itemsize / 4) ** 0.75
+    width = max(input.itemsize, 4 * is_learning(weight))
+    product = 2 * per_group if inputs == 1 else max(per_group, 16) * (width / 4) ** 0.75
     # A compiled graph must not depend on the input's size.
     elements = max(input.numel(), 1) if is_eager(input) else 2**20
 
