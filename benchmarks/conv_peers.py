@@ -7,6 +7,7 @@ must be in training. Each route takes the input, the weight, and the field if th
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,19 @@ class Axis:
         return [tap(share) for share in self.shares]
 
 
+def _conv2d(
+    x: Tensor, kernel: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    """In bfloat16, oneDNN never returns from a wide depthwise kernel on a few channels."""
+    hangs = x.is_cpu and 1 < groups < 64 and kernel.shape[1] == 1 and padding[1] >= 7
+    if not (hangs and (x.dtype == torch.bfloat16 or torch.is_autocast_enabled("cpu"))):
+        return F.conv2d(x, kernel, None, stride, padding, dilation, groups)
+    with torch.autocast("cpu", enabled=False):
+        return F.conv2d(
+            x.float(), kernel.float(), None, stride, padding, dilation, groups
+        ).bfloat16()
+
+
 def pytorch_route(
     axes: tuple[Axis, Axis], interpolate: str, like: Tensor, groups: int = 1
 ) -> Convolution:
@@ -125,7 +139,7 @@ def pytorch_route(
                 if stacked[index]
                 else side_by_side(samples, 2 + index, channels_last)
             )
-        return F.conv2d(x, kernel_of(weight, field), None, strides, paddings, dilations, groups)
+        return _conv2d(x, kernel_of(weight, field), strides, paddings, dilations, groups)
 
     return convolve
 
@@ -176,6 +190,6 @@ def learnable_spacings(axes: tuple[Axis, Axis], like: Tensor) -> Convolution:
         positions = _positions(axes, field).T.flip(0)[:, None, None].expand(-1, outputs, inputs, -1)
         kernel = construct(weight.flatten(2), positions, None).to(weight.dtype)
         strides, groups = (y.stride, x.stride), input.shape[1] // inputs
-        return F.conv2d(input, kernel, None, strides, (y.radius, x.radius), 1, groups)
+        return _conv2d(input, kernel, strides, (y.radius, x.radius), 1, groups)
 
     return convolve

@@ -56,9 +56,10 @@ def frac_conv2d(
             source = side_by_side(samples, dim, not is_exporting() and is_channels_last(input))
         steps[index] = 1 if groups == 1 else axis.taps
 
-    # In bfloat16, oneDNN gets the weight's gradient wrong at some shapes (seen in torch 2.14).
-    risky = input.is_cpu and input.dtype == torch.bfloat16
-    dtype = torch.float32 if risky and is_learning(weight) else input.dtype
+    # In bfloat16, oneDNN gets the weight's gradient wrong at some shapes, and never returns from
+    # some wide depthwise kernels (seen in torch 2.14).
+    risky = input.is_cpu and input.dtype == torch.bfloat16 and (groups > 1 or is_learning(weight))
+    dtype = torch.float32 if risky else input.dtype
     source, weight, bias = (
         source.to(dtype),
         weight.to(dtype),

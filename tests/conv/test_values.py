@@ -166,7 +166,8 @@ def test_sizes_that_several_threads_share(device, shape, outputs, field, layout)
 
 
 @pytest.mark.backends("reference", "cpu")
-def test_where_torchs_own_bfloat16_gradient_is_wrong(device):
+def test_where_torchs_own_bfloat16_convolution_is_wrong_or_hangs(device):
+    check(device, (2, 8, 42, 33), 8, (3.3, 15), taps=(4, 15), groups=8, dtype=torch.bfloat16)
     check(device, (3, 16, 2, 1), 16, 3, stride=(2, 2), dtype=torch.bfloat16)
     options = {"taps": (2, 5), "groups": 2, "weight_layout": "channels_last"}
     check(device, (1, 6, 69, 36), 18, (3, 5), dtype=torch.bfloat16, **options)
