@@ -48,14 +48,10 @@ class _Side(nn.Module):
         norm = torch.linalg.matrix_norm(torch.linalg.qr(restore).R @ partner, 2)
         self.gain.copy_((_MAX_GAIN / norm).clamp(max=1))
 
-    def projected(self, pixels: Tensor) -> Tensor:
-        project = self.project.to(pixels.dtype, copy=True)
-        return pixels @ project.T - project @ self.mean.to(pixels.dtype)
-
-    def fused(self, pixels: Tensor, own: Tensor, other: Tensor) -> Tensor:
-        back = self.strength[:, None] * self.restore.clone() / 2
-        moves = (own + self.gain.clone() * other).flatten(0, 2)
-        return pixels.flatten(0, 2).addmm(moves, back.T.to(pixels.dtype)).view_as(pixels)
+    def way_back(self) -> tuple[Tensor, Tensor]:
+        """From its own projection to its channels, and from the other map's."""
+        own = (self.strength[:, None] * self.restore.clone() / 2).T
+        return own, self.gain.clone() * own
 
 
 class DcaFusion(nn.Module):
@@ -85,14 +81,21 @@ class DcaFusion(nn.Module):
                 self.refresh()
             self.steps += 1
         with torch.autocast(x.device.type, enabled=False):
-            dtype = torch.promote_types(x.dtype, torch.float32)
-            xs, ys = (part.permute(0, 2, 3, 1).to(dtype) for part in (x, y))
-            x_star, y_star = self.x.projected(xs), self.y.projected(ys)
-            parts = self.y.fused(ys, y_star, x_star), self.x.fused(xs, x_star, y_star)
+            dtype, split = torch.promote_types(x.dtype, torch.float32), len(self.y.mean)
+            # Both maps in each product, since the time goes into passing over them.
+            joined = torch.cat([y, x], 1).permute(0, 2, 3, 1)
+            pixels = joined.flatten(0, 2).to(dtype)
+            pad = nn.functional.pad
+            project = torch.cat(
+                [pad(self.y.project, (0, len(self.x.mean))), pad(self.x.project, (split, 0))]
+            ).to(dtype)
+            mean = torch.cat([self.y.mean, self.x.mean]).to(dtype)
+            back = torch.cat([torch.cat(self.y.way_back()), torch.cat(self.x.way_back()[::-1])], 1)
+            fused = pixels.addmm(pixels @ project.T - project @ mean, back.to(dtype))
             # Only now, so that a batch never sees its own labels.
             if learning and labels is not None:
-                self._observe(xs.flatten(0, 2), ys.flatten(0, 2), labels.flatten())
-        return torch.cat([part.to(x.dtype) for part in parts], 3).permute(0, 3, 1, 2)
+                self._observe(pixels[:, split:], pixels[:, :split], labels.flatten())
+        return fused.to(x.dtype).view_as(joined).permute(0, 3, 1, 2)
 
     @torch.no_grad()
     def _observe(self, xs: Tensor, ys: Tensor, labels: Tensor) -> None:

@@ -1,5 +1,7 @@
 """SimAM in plain PyTorch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     shifted = x - x[:, :, :1, :1].detach()
     squares = shifted.sub_(shifted.mean((2, 3), keepdim=True)).square()
     if is_exporting():  # As a tensor, so that the graph works at any size.
-        degrees: Tensor | int = (torch.ones_like(x[:1, :1]).sum() - 1).clamp(min=1)
+        degrees: Any = (torch.ones_like(x[:1, :1]).sum() - 1).clamp(min=1)
     else:
         degrees = torch.sym_max(x.shape[2] * x.shape[3] - 1, 1)
     sharpness = 0.25 / (squares.sum((2, 3), keepdim=True) / degrees + e_lambda)

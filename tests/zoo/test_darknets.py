@@ -163,7 +163,7 @@ def test_dca_decorrelates_the_maps_and_diagonalises_the_scatter(classes):
     x, y, labels = labelled_maps(classes)
     layer, identity = solved(x, y, labels, classes), torch.eye(classes, dtype=torch.float64)
     xs, ys = (part.permute(0, 2, 3, 1).flatten(0, 2) for part in (x, y))
-    x_star, y_star = layer.x.projected(xs), layer.y.projected(ys)
+    x_star, y_star = ((m - one.mean) @ one.project.T for m, one in ((xs, layer.x), (ys, layer.y)))
     torch.testing.assert_close(x_star.T @ y_star / len(xs), identity)
     torch.testing.assert_close(layer.x.project @ layer.x.restore, identity)
     scatters = []
