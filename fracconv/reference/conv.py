@@ -91,7 +91,8 @@ def _axes(field: tuple[float, float] | Tensor, weight: Tensor) -> list[_Axis]:
         sides, values = _tensor_sides(field, kernel_size), (None, None)
 
     axes = []
-    for taps, side, known in zip(kernel_size, sides, values, strict=True):
+    for index, taps in enumerate(kernel_size):
+        side, known = sides[index], values[index]
         if taps == 1:
             # While a field learns, even this axis is folded, so that it gets a gradient of zero.
             axes.append(_Axis(1, side, 1, None if learns else 1, 1))
