@@ -91,15 +91,19 @@ def test_compile_with_a_full_graph_and_dynamic_shapes(model):
             assert_close(gradients(compiled, model, x), gradients(model, model, x), 1e-3)
 
 
-def test_export_and_trace_run_at_another_size(model):
+def test_export_runs_at_another_size(model):
     x, other = torch.randn(2, 3, 72, 104), torch.randn(3, 3, 104, 80)
     axes = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
     program = torch.export.export(model, (x,), dynamic_shapes=[axes])
-    traced = torch.jit.trace(model, x)
-    assert "fracconv::" not in str(traced.inlined_graph)
     assert not any("fracconv" in str(node.target) for node in program.graph.nodes)
-    for function in (program.module(), traced):
-        assert_close(function(other), plain(model)(other))
+    assert_close(program.module()(other), plain(model)(other))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
+def test_a_trace_runs_at_another_size(model):
+    traced, other = torch.jit.trace(model, torch.randn(2, 3, 72, 104)), torch.randn(3, 3, 104, 80)
+    assert "fracconv::" not in str(traced.inlined_graph)
+    assert_close(traced(other), plain(model)(other))
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
