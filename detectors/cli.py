@@ -49,7 +49,7 @@ def train(
     out: Annotated[Path, Option(help="The folder for weights, metrics and curves.")],
     model: Annotated[str | None, Option(help="A name from the models command.")] = None,
     image_size: Annotated[int | None, Option(help="Default: the images' own, up to 640.")] = None,
-    epochs: Annotated[int | None, Option(help="Default: 50.")] = None,
+    epochs: Annotated[int | None, Option(help="Default: 50; 12 for an R-CNN.")] = None,
     minutes: Annotated[float | None, Option(help="Fit the whole run into this time.")] = None,
     batch_size: Annotated[int | None, Option(help="Over all processes.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
