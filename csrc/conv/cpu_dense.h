@@ -40,7 +40,7 @@ struct DenseShape {
     tiles_per_image = int64_t{plans.y.tiles()} * plans.x.tiles();
   }
 
-  // In units of one vector multiply-add. The constants were fitted on Zen 4.
+  // In units of one vector multiply-add. The constants are estimates from profiles on Zen 4.
   double cycles_for(const AxisPlan& y, const AxisPlan& x, bool pairs) const {
     const double tiles = double(params.input.batch) * y.tiles() * x.tiles();
     const double each = y.points() * x.points(), samples = each * y.slots() * x.slots();
