@@ -19,48 +19,48 @@ class Mutation(NamedTuple):
 
 BARRIER = r"__syncthreads\(\);"
 MUTATIONS = [
-    Mutation("simam", "removed barrier", "common/cuda_reduce.cuh", BARRIER, ""),
+    Mutation("simam", "removed barrier", "common/cuda/reduce.cuh", BARRIER, ""),
     Mutation(
         "simam",
         "off-by-one bound",
-        "simam/cuda_share.cuh",
+        "simam/cuda/share.cuh",
         r"i < end\(step\)\) address",
         "i <= end(step)) address",
     ),
     Mutation(
         "simam",
         "wrong reduction",
-        "simam/cuda.cu",
+        "simam/cuda/simam.cu",
         r"second\[0\] \+= gap \* gap",
         "second[0] += gap",
     ),
     Mutation(
-        "assign", "removed barrier", "assign/cuda.cu", BARRIER + r"(?=\s+count_ = smaller)", ""
+        "assign", "removed barrier", "assign/cuda/assign.cu", BARRIER + r"(?=\s+count_ = smaller)", ""
     ),
-    Mutation("assign", "off-by-one bound", "assign/cuda_pool.cuh", r"g < count", "g < count - 1"),
+    Mutation("assign", "off-by-one bound", "assign/cuda/pool.cuh", r"g < count", "g < count - 1"),
     Mutation(
         "assign",
         "wrong reduction",
-        "assign/cuda_pool.cuh",
+        "assign/cuda/pool.cuh",
         r"butterfly_sum\(sum, 1,",
         "butterfly_sum(sum, 2,",
     ),
-    Mutation("conv", "removed barrier", "conv/cuda_layout.cu", BARRIER, ""),
+    Mutation("conv", "removed barrier", "conv/cuda/layout.cu", BARRIER, ""),
     Mutation(
         "conv",
         "off-by-one bound",
-        "conv/cuda_gather.cuh",
+        "conv/cuda/gather.cuh",
         r"\(pixel\) < unsigned",
         "(pixel) <= unsigned",
     ),
     Mutation(
         "conv",
         "wrong reduction",
-        "conv/cuda_gather.cu",
+        "conv/cuda/gather.cu",
         r"field_sum, \{kThreads, 1\}",
         "field_sum, {kThreads / 2, 1}",
     ),
-    Mutation("conv", "removed barrier", "conv/cuda_fused.cu", BARRIER, ""),
+    Mutation("conv", "removed barrier", "conv/cuda/fused.cu", BARRIER, ""),
 ]
 
 

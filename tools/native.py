@@ -57,7 +57,7 @@ class Library:
     commands: dict[str, tuple[Path, str]] = field(default_factory=dict)
 
     def add(self, source: Path, compiler: Sequence[str], tag: str = "") -> None:
-        name = f"{source.parent.name}_{source.name}{tag}.o"
+        name = f"{'_'.join(source.parts[-3:])}{tag}.o"
         command = shlex.join([*compiler, "-std=c++20", f"-I{self.csrc}", "-c", str(source)])
         self.commands[name] = (source, f"{command} -MD -MF {name}.d -o {name}")
 
@@ -109,26 +109,26 @@ def _path(path: Path) -> str:
 def bindings(csrc: Path = CSRC, *, cuda: bool) -> list[Path]:
     shared = [csrc / folder / "binding.cpp" for folder in ("common", *OPS)]
     if cuda:
-        return [*shared, csrc / "conv/cuda_binding.cpp"]
+        return [*shared, csrc / "conv/cuda/binding.cpp"]
     return [*shared, *(csrc / op / "binding.cpp" for op in CPU_ONLY_OPS)]
 
 
 def cuda_kernels(csrc: Path = CSRC) -> list[Path]:
-    return [source for op in OPS for source in sorted((csrc / op).glob("*.cu"))]
+    return [source for op in OPS for source in sorted((csrc / op / "cuda").glob("*.cu"))]
 
 
 def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] = ()) -> Path:
     library = Library(folder / "cpu", cxx, list(flags))
-    common = [CSRC / "common/cpu_runtime.cpp", CSRC / "common/cpu_module.cpp"]
+    common = [CSRC / "common/cpu/runtime.cpp", CSRC / "common/cpu/module.cpp"]
     library.add_bindings([*bindings(cuda=False), *common])
-    library.add_cxx([CSRC / "conv/cpu_plan.cpp"], ["-O2"])
+    library.add_cxx([CSRC / "conv/cpu/plan.cpp"], ["-O2"])
     for name, enable in INSTRUCTION_SETS.items():
         # Neither flag reorders arithmetic: they allow fused multiply-adds and vector square roots.
         maths = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
         for op in (*OPS, *CPU_ONLY_OPS):
             tuning = GCC_INTERLEAVE if op in ("simam", "norm") and is_gcc(cxx) else []
             library.add_cxx(
-                [CSRC / op / "cpu.cpp"],
+                [CSRC / op / "cpu" / f"{op}.cpp"],
                 [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable],
                 f".{name}",
             )
@@ -141,15 +141,15 @@ def build_cuda(
     architectures = cuda.architectures()
     library = Library(folder / "cuda", cxx, STRICT if strict else [])
     library.add_bindings(
-        [*bindings(cuda=True), CSRC / "common/cuda_module.cpp"],
+        [*bindings(cuda=True), CSRC / "common/cuda/module.cpp"],
         ["-DFRACCONV_CUDA", f'-DFRACCONV_CUDA_ARCHITECTURES="{" ".join(architectures)}"'],
     )
     nvcc = [cuda.nvcc, "-O3", f"-Xcompiler={','.join(HOST)}", "-Xfatbin=-compress-all"]
     if strict:
         nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
-    for source in [*cuda_kernels(), CSRC / "common/cuda_probe.cu"]:
+    for source in [*cuda_kernels(), CSRC / "common/cuda/probe.cu"]:
         # The fused convolution uses instructions that only Hopper has, and is only called there.
-        names = ["sm_90a"] if source.name == "cuda_fused.cu" else architectures
+        names = ["sm_90a"] if source.name == "fused.cu" else architectures
         library.add(
             source,
             [*nvcc, *(f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names)],

@@ -114,7 +114,7 @@ FRACCONV_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_d
 
 constexpr double kLog2E = 1.4426950408889634;
 
-// The shared formulas are written with the names below. cpu_vector.h overloads them for SIMD
+// The shared formulas are written with the names below. cpu/vector.h overloads them for SIMD
 // vectors, so one formula serves a CUDA thread and a CPU register.
 using std::exp;
 using std::exp2;

@@ -1,5 +1,5 @@
 // The whole convolution on the CPU. On a GPU the same entry points serve the depthwise case, and
-// fracconv/ops/cuda_conv puts the others together from the steps in cuda_binding.cpp.
+// fracconv/ops/cuda_conv puts the others together from the steps in cuda/binding.cpp.
 #include "conv/arguments.h"
 
 namespace fracconv {

@@ -59,7 +59,7 @@ struct FoldParams {
 void fold_weight(const FoldParams& params, Context& context);
 void unfold_weight(const FoldParams& params, Context& context);
 
-// The fused kernel, for Hopper GPUs. cuda_binding.cpp lists what it takes. With `transposed` it
+// The fused kernel, for Hopper GPUs. cuda/binding.cpp lists what it takes. With `transposed` it
 // gives the input's gradient, which at stride 1 is a convolution of the output's.
 struct FusedParams {
   Geometry geometry;

@@ -1,4 +1,4 @@
-// SimAM's kernel interface and formulas. Defined by simam() in fracconv/reference/attention.py.
+// SimAM's kernel interface and formulas. Defined by simam() in fracconv/reference/simam.py.
 //
 // Everything is computed on x - origin, where the origin is the plane's first element. A plane of
 // mean 1000 and deviation 1 then loses nothing to the rounding of its saved mean.

@@ -1,6 +1,6 @@
 // Kernels and launches that a GPU would refuse, to show that the emulator does too.
-#include "common/cuda_launch.cuh"
-#include "common/cuda_pack.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/pack.cuh"
 
 namespace fracconv {
 namespace {

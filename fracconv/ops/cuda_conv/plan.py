@@ -87,7 +87,7 @@ def plan_for(
 
 
 def fused_kernel_fits(input_shape: Shape, outputs: int, element_size: int) -> bool:
-    """The limits of csrc/conv/cuda_fused.cu, beyond 3 x 3 taps, stride 1 and one group."""
+    """The limits of csrc/conv/cuda/fused.cu, beyond 3 x 3 taps, stride 1 and one group."""
     batch, channels, height, width = input_shape
     small_enough = (
         width <= 256

@@ -1,0 +1,72 @@
+#include "common/cpu/runtime.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <new>
+#include <vector>
+
+#include "common/huge_pages.h"
+
+namespace fracconv {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+#ifdef FRACCONV_SANITIZE
+constexpr size_t kKeptBytes = 0;  // Exact, fresh blocks let ASan see every overrun.
+#else
+constexpr size_t kKeptBytes = 64 << 20;
+#endif
+
+struct KeptBlocks {
+  std::vector<Block> blocks;  // Least recently used first.
+  size_t bytes = 0;
+
+  void shrink_to(size_t limit) {
+    while (bytes > limit) operator delete(take(blocks.begin()).data, kCacheLine);
+  }
+  Block take(std::vector<Block>::iterator position) {
+    const Block block = *position;
+    blocks.erase(position);
+    bytes -= block.bytes;
+    return block;
+  }
+  ~KeptBlocks() { shrink_to(0); }
+};
+
+thread_local KeptBlocks kept;
+
+}  // namespace
+
+#ifdef __x86_64__
+const bool kHasBfloat16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
+#endif
+
+int64_t thread_count() { return torch::stable::get_num_threads(); }
+
+void run_ranges(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* body) {
+  torch::stable::parallel_for(0, count, grain,
+                              [&](int64_t begin, int64_t end) { run(begin, end, body); });
+}
+
+Block borrow_block(size_t bytes) {
+  if (bytes == 0) return {nullptr, 0};
+  auto best = kept.blocks.end();
+  for (auto block = kept.blocks.begin(); block != kept.blocks.end(); ++block) {
+    const bool fits = block->bytes >= bytes && block->bytes / 4 <= bytes;
+    if (fits && (best == kept.blocks.end() || block->bytes <= best->bytes)) best = block;
+  }
+  if (best != kept.blocks.end()) return kept.take(best);
+  const Block block{operator new(bytes, kCacheLine), bytes};
+  prefer_huge_pages(block.data, bytes);
+  return block;
+}
+
+void return_block(Block block) {
+  if (block.bytes == 0) return;
+  if (block.bytes > kKeptBytes) return operator delete(block.data, kCacheLine);
+  kept.shrink_to(kKeptBytes - block.bytes);
+  kept.blocks.push_back(block);
+  kept.bytes += block.bytes;
+}
+
+}  // namespace fracconv
