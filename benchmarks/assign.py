@@ -76,7 +76,9 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
         yield _case(scene, dynamic_k_assign, with_fallback=not HAS_YOLOX)
 
 
-def drawn(random: Random, device: torch.device, through: str) -> tuple[torch.dtype, list[Case]]:
+def draw_cases(
+    random: Random, device: torch.device, through: str
+) -> tuple[torch.dtype, list[Case]]:
     """Any rule, 0 to 5,000 boxes and 1 to 1,203 classes, as far as YOLOX's loop has the memory."""
     while True:
         batch, classes = log_uniform(random, 1, 32), log_uniform(random, 1, 1203)

@@ -112,7 +112,9 @@ def _peers(problem: Problem, x: Tensor, weight: Tensor, scale: int) -> dict[str,
     return routes
 
 
-def drawn(random: Random, device: torch.device, through: str) -> tuple[torch.dtype, list[Case]]:
+def draw_cases(
+    random: Random, device: torch.device, through: str
+) -> tuple[torch.dtype, list[Case]]:
     scale = 32 if device.type == "cuda" else 1
     problem, layout = _problem(random, scale), random.choice(list(LAYOUTS))
     half = through == "autocast" or random.random() < 0.2

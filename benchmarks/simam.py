@@ -30,7 +30,9 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
             yield from _cases((batch, channels, side, side), layout, device, dtype, simam, peers)
 
 
-def drawn(random: Random, device: torch.device, through: str) -> tuple[torch.dtype, list[Case]]:
+def draw_cases(
+    random: Random, device: torch.device, through: str
+) -> tuple[torch.dtype, list[Case]]:
     """Planes of 1 x 1 to 1024 x 1024, in any layout and dtype."""
     while True:
         shape = log_uniform(random, 1, 32), channel_count(random), *map_size(random, 1024)

@@ -14,7 +14,7 @@ from rich.table import Table
 from benchmarks import assign, conv_sweep, harness, simam
 from benchmarks.harness import BEST, FALLBACK, OURS, Race
 
-DRAWS = {"conv": conv_sweep.drawn, "simam": simam.drawn, "assign": assign.drawn}
+DRAWS = {"conv": conv_sweep.draw_cases, "simam": simam.draw_cases, "assign": assign.draw_cases}
 COUNTS = {"conv": 80, "simam": 16, "assign": 24}
 INTERFACES = ("function", "module", "autocast", "compiled")
 # Quicker cases measure the cost of a call, which the tiny calls show. They count in no floor.

@@ -34,7 +34,7 @@ def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Cas
 
 def _heads(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
     """SAF-YOLOX-s's head with the paper's fields, against YOLOX's own on torch's convolutions."""
-    from detectors.predictor import for_inference
+    from detectors.inference.predictor import for_inference
     from detectors.registry import create_model
 
     batch = 16 if device.type == "cuda" else 2
@@ -68,9 +68,9 @@ def _heads(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
 
 def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -> Case:
     # Imported here, since the operators' benchmarks run without the detectors extra.
-    from detectors.hardware import reuse_freed_memory, use_own_convolutions
-    from detectors.predictor import for_inference
+    from detectors.inference.predictor import for_inference
     from detectors.registry import create_model
+    from detectors.support.hardware import reuse_freed_memory, use_own_convolutions
 
     reuse_freed_memory()
     on_gpu = device.type == "cuda"

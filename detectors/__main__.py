@@ -10,7 +10,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has every script.
     try:
-        from detectors.cli import run
+        from detectors.cli.app import run
 
         run(sys.argv[1:], started)
     except ModuleNotFoundError as error:

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 
 from detectors.errors import UserError, first_line, integer_in
-from detectors.files import write_file
 from detectors.models.detector import Detector, State
 from detectors.registry import create_model
+from detectors.support.files import write_file
 
 FORMAT_VERSION = 1
 

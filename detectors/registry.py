@@ -9,11 +9,11 @@ import numpy as np
 
 from detectors import recipes
 from detectors.errors import UserError, one_of
-from detectors.models.attention_rcnn import AttentionRcnn
 from detectors.models.detector import Detector
-from detectors.models.swin_rcnn import SwinRcnn
-from detectors.models.yolov3 import Yolov3
-from detectors.models.yolox import BASE_WIDTHS, Yolox
+from detectors.models.rcnn.pyramid import AttentionRcnn
+from detectors.models.rcnn.single_map import SwinRcnn
+from detectors.models.yolov3.model import Yolov3
+from detectors.models.yolox.model import BASE_WIDTHS, Yolox
 from detectors.recipes import Recipe
 
 

@@ -35,7 +35,11 @@ MUTATIONS = [
         "second[0] += gap",
     ),
     Mutation(
-        "assign", "removed barrier", "assign/cuda/assign.cu", BARRIER + r"(?=\s+count_ = smaller)", ""
+        "assign",
+        "removed barrier",
+        "assign/cuda/assign.cu",
+        BARRIER + r"(?=\s+count_ = smaller)",
+        "",
     ),
     Mutation("assign", "off-by-one bound", "assign/cuda/pool.cuh", r"g < count", "g < count - 1"),
     Mutation(

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detectors.console import progress_bar
 from detectors.data.images import Header, check_image
 from detectors.data.record import SPLITS, Dataset, Kind, Sample
 from detectors.errors import UserError
-from detectors.threads import ahead
+from detectors.support.console import progress_bar
+from detectors.support.threads import map_in_threads
 
 
 class Box(NamedTuple):
@@ -77,7 +77,9 @@ def assemble(
     with progress_bar() as bar:
         for split in (name for name in SPLITS if splits.get(name)):
             annotations = sorted(splits[split], key=lambda one: str(one.image))
-            headers = ahead(check_image, (one.image for one in annotations), os.cpu_count() or 1)
+            headers = map_in_threads(
+                check_image, (one.image for one in annotations), os.cpu_count() or 1
+            )
             tracked = bar.track(headers, len(annotations), description=f"Checking {split} images")
             dataset.splits[split] = [
                 _sample(annotation, header, labels, dataset.repairs)

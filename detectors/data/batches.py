@@ -11,7 +11,7 @@ from detectors.data.geometry import with_long_side
 from detectors.data.images import read_image
 from detectors.data.record import Kind, Sample
 from detectors.recipes import Augmentation
-from detectors.threads import ahead
+from detectors.support.threads import map_in_threads
 
 # How many more files are decoded for each mosaic. A batch's mosaics share them.
 _FILLERS = 3
@@ -44,7 +44,9 @@ class Batches:
             fillers = [self._picture(self.samples[index]) for index in drawn]
             return augmented(pictures, fillers, self.image_size, self.augmentation, random)
 
-        return ahead(batch, ((step, wants_mosaic(step)) for step in range(len(self))), self.workers)
+        return map_in_threads(
+            batch, ((step, wants_mosaic(step)) for step in range(len(self))), self.workers
+        )
 
     def _picture(self, sample: Sample) -> Picture:
         needed = round(self.image_size * self.augmentation.zoom)

@@ -11,7 +11,7 @@ from detectors.data.annotations import Annotation, Box, assemble, class_name, cl
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.record import Dataset, Kind, split_called
 from detectors.errors import UserError
-from detectors.files import files_under
+from detectors.support.files import files_under
 
 # COCO's own download describes the same images again in these.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")

@@ -10,7 +10,7 @@ from detectors.data.record import Dataset
 from detectors.data.voc import annotation_files, read_voc
 from detectors.data.yolo import read_yolo
 from detectors.errors import UserError
-from detectors.files import files_under
+from detectors.support.files import files_under
 
 _YAML = (".yaml", ".yml")
 

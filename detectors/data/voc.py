@@ -18,7 +18,7 @@ from detectors.data.annotations import (
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.record import Dataset, Kind, split_called
 from detectors.errors import UserError
-from detectors.files import files_under
+from detectors.support.files import files_under
 
 # An image and its XML have the same path, once these folders are left out of it.
 _CONTAINERS = {"jpegimages", "pngimages", "images", "imgs", "img"}

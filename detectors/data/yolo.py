@@ -19,7 +19,7 @@ from detectors.data.annotations import (
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.record import Dataset, split_called
 from detectors.errors import UserError
-from detectors.files import files_under
+from detectors.support.files import files_under
 
 # Boxes overshoot their image, but not by a whole image.
 _LARGEST_FRACTION = 2

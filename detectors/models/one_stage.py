@@ -13,7 +13,7 @@ PRIOR_LOGIT = -4.59511985013459
 MAX_LOG_SIZE = 8
 
 
-class Predictor(nn.Conv2d):
+class OutputConv(nn.Conv2d):
     """A 1 x 1 convolution that ignores autocast: half precision would round the boxes."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:

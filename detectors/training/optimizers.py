@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detectors.hardware import has_bfloat16
-from detectors.models.one_stage import Predictor
+from detectors.models.one_stage import OutputConv
 from detectors.recipes import Recipe
+from detectors.support.hardware import has_bfloat16
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class Muon(torch.optim.AdamW):
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe, lr: float) -> torch.optim.Optimizer:
-    outputs = {id(module.weight) for module in model.modules() if isinstance(module, Predictor)}
+    outputs = {id(module.weight) for module in model.modules() if isinstance(module, OutputConv)}
     hidden, other_weights, undecayed = [], [], []
     for parameter in (p for p in model.parameters() if p.requires_grad):
         if parameter.dim() < 2:

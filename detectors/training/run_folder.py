@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from detectors import checkpoint, plots
+from detectors import checkpoint
 from detectors.errors import UserError
-from detectors.files import write_file
 from detectors.models.detector import Detector
-from detectors.pickles import read_tensors
+from detectors.support import plots
+from detectors.support.files import write_file
+from detectors.support.pickles import read_tensors
 
 Row = dict[str, float]
 RESUME_VERSION = 1

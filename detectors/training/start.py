@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 
 from detectors import checkpoint
-from detectors.console import say
 from detectors.data.record import Dataset, box_sizes
 from detectors.errors import UserError
 from detectors.models.detector import Detector, State
 from detectors.registry import create_model, fitted_options
+from detectors.support.console import say
 from detectors.training.settings import Settings
 
 

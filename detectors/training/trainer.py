@@ -12,16 +12,16 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast, broadcast_object_list, gather_object
 
-from detectors.console import progress_bar, say
 from detectors.data.augment import Picture
 from detectors.data.batches import Batches
 from detectors.data.geometry import as_images
 from detectors.data.record import Dataset
 from detectors.errors import UserError
-from detectors.hardware import use_own_convolutions
+from detectors.inference.predictor import Predictor
 from detectors.models.detector import Detector
-from detectors.predictor import Predictor
-from detectors.scoring import score
+from detectors.scoring.precision import score
+from detectors.support.console import progress_bar, say
+from detectors.support.hardware import use_own_convolutions
 from detectors.training.average import Average
 from detectors.training.optimizers import make_optimizer
 from detectors.training.pace import Pace

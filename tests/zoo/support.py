@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from detectors import cli
+from detectors.cli import app as cli
 from tools.native import ROOT
 
 SHARED_DATA = ROOT.parent / "shared/data"

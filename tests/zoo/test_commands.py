@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from detectors import list_models, load
-from detectors.commands import evaluate, export, predict
+from detectors.cli import evaluate, export, predict
 from detectors.data.demo import demo_folder
+from detectors.inference.predictor import Detections, for_inference
+from detectors.inference.tiling import merge_tiles, tiles_of
 from detectors.models.detector import Detector
-from detectors.predictor import Found, for_inference
-from detectors.tiling import merged, tiles_of
 from tests.zoo.support import SCENES, run, write, write_yolo
 from tools.native import ROOT
 
@@ -173,8 +173,8 @@ def test_perfect_tiles_merge_into_the_scenes_boxes(seed, width, side):
     for x1, y1, x2, y2 in tiles:
         seen = truth.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
         seen = seen[(seen[:, 2:] > seen[:, :2]).all(1)]
-        per_tile.append(Found(seen, random.random(len(seen)), np.zeros(len(seen), int)))
-    assert sorted(merged(tiles, per_tile).boxes.tolist()) == sorted(truth.tolist())
+        per_tile.append(Detections(seen, random.random(len(seen)), np.zeros(len(seen), int)))
+    assert sorted(merge_tiles(tiles, per_tile).boxes.tolist()) == sorted(truth.tolist())
 
 
 @with_red_finder

@@ -7,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from detectors import create_model
 from detectors.errors import UserError
-from detectors.models.anchor_losses import darknet_losses, match, ultralytics_losses
-from detectors.models.dca import DcaFusion, cell_labels
+from detectors.models.yolov3.dca import DcaFusion, cell_labels
+from detectors.models.yolov3.losses import darknet_losses, match, ultralytics_losses
 from detectors.training.average import Average
 from fracconv import FracConv2d, SimAM
 from tests.zoo.support import parameter_count, target

@@ -10,7 +10,7 @@ import torch
 from detectors import checkpoint, create_model, list_models, load
 from detectors.data.demo import write_scenes
 from detectors.errors import UserError
-from detectors.predictor import for_inference
+from detectors.inference.predictor import for_inference
 from tests.zoo.support import run, small_flags, small_options, target
 
 # One size of each YOLOX is enough here.

@@ -5,9 +5,13 @@ import torchvision
 
 from detectors import create_model
 from detectors.errors import UserError
-from detectors.models.attention_rcnn import GlobalContext
-from detectors.models.roi_losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
-from detectors.models.structured_pyramid import AttentionFusion, StructuredPyramid, WeightedFusion
+from detectors.models.rcnn.losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
+from detectors.models.rcnn.pyramid import GlobalContext
+from detectors.models.rcnn.structured_pyramid import (
+    AttentionFusion,
+    StructuredPyramid,
+    WeightedFusion,
+)
 from tests.zoo.support import parameter_count, target
 
 TARGETS = [target((0, 4, 6, 50, 30), (1, 40, 20, 90, 60)), target((1, 10, 10, 40, 44))]

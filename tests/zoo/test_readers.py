@@ -9,8 +9,8 @@ from detectors.data.images import read_image
 from detectors.data.record import Kind
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
-from detectors.predictor import Found
-from detectors.scoring import score
+from detectors.inference.predictor import Detections
+from detectors.scoring.precision import score
 from tests.zoo.support import (
     CLASSES,
     SCENES,
@@ -293,7 +293,7 @@ def test_ssdd_gives_one_record_and_one_score_in_every_format(tmp_path):
             write(tmp_path / f"voc/{split}/{stem}.xml", voc_xml(boxes, sizes[stem]))
             write(tmp_path / f"yolo/{split}/{stem}.txt", yolo_rows(boxes, sizes[stem], ["ship"]))
     val = original.splits["val"]
-    exact = [Found(one.boxes, np.ones(len(one.boxes)), one.labels) for one in val]
+    exact = [Detections(one.boxes, np.ones(len(one.boxes)), one.labels) for one in val]
     shifted = [found._replace(boxes=found.boxes + 2) for found in exact]
     expected = score(val, shifted, ["ship"]).overall
     assert 0.2 < expected["ap"] < 0.8

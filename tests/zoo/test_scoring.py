@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from detectors.data.record import Kind, Sample
-from detectors.predictor import Found
-from detectors.scoring import score
+from detectors.inference.predictor import Detections
+from detectors.scoring.precision import score
 
 A, B, FAR = [0, 0, 10, 10], [20, 0, 60, 40], [80, 80, 90, 90]
 
@@ -15,7 +15,7 @@ def scored(boxes, detections, kinds=None, classes=("a",)):
     kinds = labels if kinds is None else np.array(kinds)
     sample = Sample(Path(), 100, 100, np.array(boxes, np.float32), labels, kinds)
     confidence = np.linspace(0.9, 0.5, len(detections))
-    found = Found(np.reshape(detections, (-1, 4)), confidence, np.zeros(len(detections), int))
+    found = Detections(np.reshape(detections, (-1, 4)), confidence, np.zeros(len(detections), int))
     return score([sample], [found], classes)
 
 

@@ -17,7 +17,7 @@ from detectors import checkpoint, create_model, load
 from detectors.data.demo import write_scenes
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
-from detectors.models.yolox import Yolox
+from detectors.models.yolox.model import Yolox
 from detectors.recipes import Recipe
 from detectors.training import pace
 from detectors.training.optimizers import Muon, orthogonalised

@@ -9,10 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from detectors import create_model
 from detectors.errors import UserError
-from detectors.models import yolox
 from detectors.models.clustering import evolve, fitness, k_means
-from detectors.models.enhancement import Enhancement
-from detectors.models.fields import DEFAULT_FIELDS, fit_fields, share_branches
+from detectors.models.yolox import model as yolox
+from detectors.models.yolox.enhancement import Enhancement
+from detectors.models.yolox.fields import DEFAULT_FIELDS, fit_fields, share_branches
 from tests.zoo.support import parameter_count, target
 
 

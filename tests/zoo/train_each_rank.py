@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from detectors.commands.train import train
+from detectors.cli.train import train
 from detectors.training.settings import Settings
 
 if __name__ == "__main__":

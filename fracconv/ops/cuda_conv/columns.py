@@ -14,7 +14,7 @@ from torch import Tensor
 from fracconv.layout import empty_map, format_of, is_channels_last
 from fracconv.ops.conv_schema import FIELD, STRIDE_AND_GROUPS, Settings
 from fracconv.ops.cuda_conv import plan
-from fracconv.ops.cuda_conv.copies import copied, in_layout
+from fracconv.ops.cuda_conv.copies import copy_into, in_layout
 from fracconv.ops.cuda_conv.plan import Plan, plan_for
 from fracconv.ops.library import define
 
@@ -125,7 +125,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settin
             return in_layout(convolve(source, chunks[0]), layout)
         output = empty_map(input, settings.output_shape(input, weight))
         for chunk in chunks:
-            copied(output[chunk.images, :, chunk.rows], convolve(source[chunk.images], chunk))
+            copy_into(output[chunk.images, :, chunk.rows], convolve(source[chunk.images], chunk))
         return output
 
 

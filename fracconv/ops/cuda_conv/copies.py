@@ -11,10 +11,10 @@ _copy_layout = define("_copy_layout(Tensor(a!) target, Tensor source, bool to_ch
 def in_layout(tensor: Tensor, layout: torch.memory_format) -> Tensor:
     if tensor.is_contiguous(memory_format=layout):
         return tensor
-    return copied(torch.empty_like(tensor, memory_format=layout), tensor)
+    return copy_into(torch.empty_like(tensor, memory_format=layout), tensor)
 
 
-def copied(target: Tensor, source: Tensor) -> Tensor:
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
     """torch's own change of layout is several times slower than ours."""
     last = torch.channels_last
     if source.is_contiguous() and target.is_contiguous(memory_format=last):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from detectors.models.conv_block import ConvBlock, pooled_pyramid
-from detectors.models.one_stage import PRIOR_LOGIT, Predictor
+from detectors.models.one_stage import PRIOR_LOGIT, OutputConv
 from fracconv import FracConv2d, SimAM
 
 ANCHORS_PER_LEVEL = 3
@@ -85,7 +85,7 @@ class NeckLevel(nn.Module):
         self.exit = nn.Sequential(cbl(width, 2 * width, 3), cbl(2 * width, width, 1))
         self.head = cbl(width, 2 * width, 3, dilation=dilate.get("heads", 1))
         self.attention = SimAM() if simam == "heads" else nn.Identity()
-        self.output = Predictor(2 * width, ANCHORS_PER_LEVEL * (5 + num_classes))
+        self.output = OutputConv(2 * width, ANCHORS_PER_LEVEL * (5 + num_classes))
         self.lateral = cbl(width, width // 2, 1) if feeds_finer else nn.Identity()
         assert self.output.bias is not None
         nn.init.constant_(self.output.bias[4 :: 5 + num_classes], PRIOR_LOGIT)

@@ -10,11 +10,11 @@ import torch
 from accelerate import Accelerator
 
 from detectors import checkpoint
-from detectors.console import say
 from detectors.data.record import Dataset
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
-from detectors.hardware import default_workers, pick_device, training_precision
+from detectors.support.console import say
+from detectors.support.hardware import default_workers, pick_device, training_precision
 from detectors.training.run_folder import RunFolder
 from detectors.training.settings import Settings
 from detectors.training.start import starting_model

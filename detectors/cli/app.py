@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from detectors.console import say
 from detectors.errors import UserError, first_line
+from detectors.support.console import say
 
 app = typer.Typer(
     help="Train and run detectors for ships and other small objects.",
@@ -37,7 +37,7 @@ def inspect(
     image_size: OtherSize = None,
 ) -> None:
     """Check a data set, and show its format, classes and repairs."""
-    from detectors.commands.inspect import inspect
+    from detectors.cli.inspect import inspect
 
     inspect(data, as_json, out, image_size)
 
@@ -66,8 +66,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a detector, and validate it as it goes."""
-    from detectors.commands.train import train
-    from detectors.hardware import reuse_freed_memory
+    from detectors.cli.train import train
+    from detectors.support.hardware import reuse_freed_memory
     from detectors.training.settings import Settings
 
     reuse_freed_memory()
@@ -89,7 +89,7 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score weights on a data set, with pycocotools."""
-    from detectors.commands.evaluate import evaluate
+    from detectors.cli.evaluate import evaluate
 
     evaluate(weights, data, split, as_json, out, image_size, device)
 
@@ -106,7 +106,7 @@ def predict(
     device: Device = None,
 ) -> None:
     """Find objects, and draw them."""
-    from detectors.commands.predict import predict
+    from detectors.cli.predict import predict
 
     predict(weights, source, out, min_score, tile, heatmap, image_size, device)
 
@@ -114,7 +114,7 @@ def predict(
 @app.command()
 def export(weights: Weights, out: Annotated[Path, Option(help="The .onnx file.")]) -> None:
     """Write an ONNX model, checked against ONNX Runtime."""
-    from detectors.commands.export import export
+    from detectors.cli.export import export
 
     export(weights, out)
 
@@ -122,7 +122,7 @@ def export(weights: Weights, out: Annotated[Path, Option(help="The .onnx file.")
 @app.command()
 def models() -> None:
     """List the models."""
-    from detectors.commands.models import models
+    from detectors.cli.models import models
 
     models()
 

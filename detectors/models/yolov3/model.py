@@ -10,11 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from detectors.errors import UserError, integer_in, number_in, one_of
-from detectors.models.anchor_losses import darknet_losses, match, ultralytics_losses
 from detectors.models.clustering import by_area, distinct, evolve, k_means
-from detectors.models.darknet import ANCHORS_PER_LEVEL, Darknet53, NeckLevel
-from detectors.models.darknet_weights import read_darknet
-from detectors.models.dca import DcaFusion, cell_labels
 from detectors.models.detector import Boxes, State
 from detectors.models.one_stage import (
     MAX_LOG_SIZE,
@@ -23,6 +19,10 @@ from detectors.models.one_stage import (
     corners,
     padded_targets,
 )
+from detectors.models.yolov3.darknet import ANCHORS_PER_LEVEL, Darknet53, NeckLevel
+from detectors.models.yolov3.dca import DcaFusion, cell_labels
+from detectors.models.yolov3.losses import darknet_losses, match, ultralytics_losses
+from detectors.models.yolov3.weights import read_darknet
 from fracconv import SimAM
 
 _COCO = [(10, 13), (16, 30), (33, 23), (30, 61), (62, 45), (59, 119)]

@@ -2,8 +2,8 @@
 
 import torch
 
-from detectors.console import print_table
 from detectors.registry import MODELS, create_model
+from detectors.support.console import print_table
 
 
 def models() -> None:

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from detectors.checkpoint import load
-from detectors.console import print_table, progress_bar, say
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
-from detectors.files import picture_path
-from detectors.hardware import pick_device
-from detectors.predictor import Predictor
-from detectors.scoring import Figure, Scores, score
+from detectors.inference.predictor import Predictor
+from detectors.scoring.precision import Figure, Scores, score
+from detectors.support.console import print_table, progress_bar, say
+from detectors.support.files import picture_path
+from detectors.support.hardware import pick_device
 
 _COLUMNS = ("ap", "ap50", "ap75", "precision", "recall", "f1")
 
@@ -50,7 +50,7 @@ def evaluate(
         print(f"{len(samples)} images of the {split} split\n")
         _print(scores)
     if out:
-        from detectors.plots import precision_recall
+        from detectors.support.plots import precision_recall
 
         precision_recall(scores.curves, path := picture_path(out, "precision-recall.png"))
         say(f"Saved {path}")

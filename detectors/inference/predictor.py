@@ -11,22 +11,22 @@ import torch
 from detectors.data.geometry import as_images, letterbox, resized
 from detectors.data.images import read_image
 from detectors.data.record import Sample
-from detectors.hardware import default_workers, use_own_convolutions
 from detectors.models.conv_block import ConvBlock
 from detectors.models.detector import Detector
 from detectors.models.one_stage import OneStageDetector
-from detectors.threads import ahead
+from detectors.support.hardware import default_workers, use_own_convolutions
+from detectors.support.threads import map_in_threads
 
 T = TypeVar("T")
 
 
-class Found(NamedTuple):
+class Detections(NamedTuple):
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
 
-    def select(self, which: np.ndarray) -> "Found":
-        return Found(self.boxes[which], self.scores[which], self.labels[which])
+    def select(self, which: np.ndarray) -> "Detections":
+        return Detections(self.boxes[which], self.scores[which], self.labels[which])
 
 
 def for_inference(model: Detector) -> Detector:
@@ -50,24 +50,24 @@ class Predictor:
 
     def stream(
         self, items: Iterable[T], pixels_of: Callable[[T], np.ndarray]
-    ) -> Iterator[tuple[T, Found]]:
+    ) -> Iterator[tuple[T, Detections]]:
         """Each item with its detections, in order. Only the letterboxed squares wait in memory."""
 
         def prepare(item: T) -> tuple[T, np.ndarray, tuple[int, int], tuple[int, ...]]:
             pixels = pixels_of(item)
             return item, *letterbox(pixels, self.image_size), pixels.shape[1::-1]
 
-        prepared = ahead(prepare, items, default_workers(self.device))
+        prepared = map_in_threads(prepare, items, default_workers(self.device))
         while batch := list(itertools.islice(prepared, self.batch_size)):
             with torch.inference_mode():
                 outputs = self.model(as_images([entry[1] for entry in batch], self.device))
             for (item, _, inner, original), output in zip(batch, outputs, strict=True):
-                boxes, scores, labels = (output[key].cpu().numpy() for key in Found._fields)
+                boxes, scores, labels = (output[key].cpu().numpy() for key in Detections._fields)
                 boxes = (boxes * np.tile(np.divide(original, inner), 2)).clip(0, original * 2)
                 on_picture = (boxes[:, 2:] > boxes[:, :2]).all(1)
-                yield item, Found(boxes, scores, labels).select(on_picture)
+                yield item, Detections(boxes, scores, labels).select(on_picture)
 
-    def on_samples(self, samples: Sequence[Sample]) -> Iterator[Found]:
+    def on_samples(self, samples: Sequence[Sample]) -> Iterator[Detections]:
         return (found for _, found in self.stream(samples, lambda one: read_image(one.path)))
 
     @torch.inference_mode()

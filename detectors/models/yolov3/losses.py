@@ -9,8 +9,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 from torch.nn.functional import one_hot
 from torchvision.ops import generalized_box_iou_loss
 
-from detectors.models.darknet import ANCHORS_PER_LEVEL
 from detectors.models.one_stage import area, corners, flattened, in_parts, paired_iou
+from detectors.models.yolov3.darknet import ANCHORS_PER_LEVEL
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-from detectors.predictor import Found
+from detectors.inference.predictor import Detections
 
 Tile = tuple[int, int, int, int]
 OVERLAP = 0.25
@@ -27,7 +27,7 @@ def tiles_of(width: int, height: int, side: int) -> list[Tile]:
     ]
 
 
-def merged(tiles: Sequence[Tile], per_tile: Sequence[Found]) -> Found:
+def merge_tiles(tiles: Sequence[Tile], per_tile: Sequence[Detections]) -> Detections:
     """One detection an object, in the scene's pixels.
 
     Two tiles have seen the same object if their boxes agree where the tiles overlap. It keeps the
@@ -64,7 +64,7 @@ def merged(tiles: Sequence[Tile], per_tile: Sequence[Found]) -> Found:
         whole = [index for index in group if not cut[index]]
         pieces = boxes[whole[:1] or group]
         boxes[group[0]] = [*pieces[:, :2].min(0), *pieces[:, 2:].max(0)]
-    return Found(boxes, scores, labels).select(np.array([g[0] for g in groups.values()], int))
+    return Detections(boxes, scores, labels).select(np.array([g[0] for g in groups.values()], int))
 
 
 def _neighbours(tiles: Sequence[Tile]) -> list[tuple[int, int]]:

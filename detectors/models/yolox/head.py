@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detectors.models.fields import Field, Fields
-from detectors.models.one_stage import PRIOR_LOGIT, Predictor
-from detectors.models.yolox_backbone import conv1x1, conv3x3, normalised
+from detectors.models.one_stage import PRIOR_LOGIT, OutputConv
+from detectors.models.yolox.backbone import conv1x1, conv3x3, normalised
+from detectors.models.yolox.fields import Field, Fields
 from fracconv import FracConv2d
 
 
-def _rare_event_predictor(width: int, outputs: int) -> Predictor:
-    predictor = Predictor(width, outputs)
+def _rare_event_predictor(width: int, outputs: int) -> OutputConv:
+    predictor = OutputConv(width, outputs)
     assert predictor.bias is not None
     nn.init.constant_(predictor.bias, PRIOR_LOGIT)
     return predictor
@@ -34,7 +34,7 @@ class DecoupledHead(nn.Module):
 
         self.cls_convs, self.reg_convs = towers(), towers()
         self.cls_preds = nn.ModuleList(_rare_event_predictor(width, num_classes) for _ in range(3))
-        self.reg_preds = nn.ModuleList(Predictor(width, 4) for _ in range(3))
+        self.reg_preds = nn.ModuleList(OutputConv(width, 4) for _ in range(3))
         self.obj_preds = nn.ModuleList(_rare_event_predictor(width, 1) for _ in range(3))
         self.stems = _stems(width)
 
@@ -60,7 +60,7 @@ class Branch(nn.Module):
         self.cls_conv = normalised(FracConv2d(width, width, 3, field=field, bias=False))
         self.reg_conv = normalised(FracConv2d(width, width, 3, field=field, bias=False))
         self.cls_pred = _rare_event_predictor(width, num_classes)
-        self.reg_pred = Predictor(width, 4)
+        self.reg_pred = OutputConv(width, 4)
         self.obj_pred = _rare_event_predictor(width, 1)
 
     def forward(self, shared: Tensor) -> Tensor:

@@ -13,18 +13,18 @@ import numpy as np
 from PIL import Image
 
 from detectors.checkpoint import load
-from detectors.console import progress_bar, say
 from detectors.data.demo import demo_folder
 from detectors.data.images import IMAGE_SUFFIXES, read_image
-from detectors.drawing import drawn
 from detectors.errors import UserError
-from detectors.files import files_under, replacing
-from detectors.hardware import default_workers, pick_device
+from detectors.inference.drawing import draw_detections
+from detectors.inference.predictor import Detections, Predictor
+from detectors.inference.tiling import Tile, merge_tiles, tiles_of
+from detectors.inference.video import VIDEO_SUFFIXES, Video, writing_video
 from detectors.models.one_stage import OneStageDetector
-from detectors.predictor import Found, Predictor
-from detectors.threads import ahead
-from detectors.tiling import Tile, merged, tiles_of
-from detectors.video import VIDEO_SUFFIXES, Video, writing_video
+from detectors.support.console import progress_bar, say
+from detectors.support.files import files_under, replacing
+from detectors.support.hardware import default_workers, pick_device
+from detectors.support.threads import map_in_threads
 
 _LIST = "predictions.json"
 
@@ -41,24 +41,32 @@ class Finder:
     tile: int | None
     heatmap: bool
 
-    def run(self, scenes: Iterable[Scene]) -> Iterator[tuple[Scene, Found, np.ndarray]]:
+    def run(self, scenes: Iterable[Scene]) -> Iterator[tuple[Scene, Detections, np.ndarray]]:
         """Each scene with its detections and its drawing."""
         if self.tile:
-            results: Iterable[tuple[Scene, Found]] = ((s, self._tiled(s.pixels)) for s in scenes)
+            results: Iterable[tuple[Scene, Detections]] = (
+                (s, self._tiled(s.pixels)) for s in scenes
+            )
         else:
             results = self.predictor.stream(scenes, lambda scene: scene.pixels)
         for scene, found in results:
             found = found.select(found.scores >= self.min_score)
             heat = self._heat(scene.pixels) if self.heatmap else None
-            yield scene, found, drawn(scene.pixels, found, self.predictor.model.class_names, heat)
+            yield (
+                scene,
+                found,
+                draw_detections(scene.pixels, found, self.predictor.model.class_names, heat),
+            )
 
     def _tiles(self, pixels: np.ndarray) -> list[Tile]:
         return tiles_of(pixels.shape[1], pixels.shape[0], self.tile or max(pixels.shape))
 
-    def _tiled(self, pixels: np.ndarray) -> Found:
+    def _tiled(self, pixels: np.ndarray) -> Detections:
         tiles = self._tiles(pixels)
         results = self.predictor.stream(tiles, lambda tile: _part(pixels, tile))
-        return merged(tiles, [found.select(found.scores >= self.min_score) for _, found in results])
+        return merge_tiles(
+            tiles, [found.select(found.scores >= self.min_score) for _, found in results]
+        )
 
     def _heat(self, pixels: np.ndarray) -> np.ndarray:
         heat = np.zeros(pixels.shape[:2], np.uint8)
@@ -144,7 +152,7 @@ def _on_images(
     root: Path,
     targets: dict[Path, Path],
     failures: list[UserError],
-) -> Iterator[tuple[Scene, Found]]:
+) -> Iterator[tuple[Scene, Detections]]:
     def read(path: Path) -> Scene | None:
         try:
             return Scene({"image": path.relative_to(root).as_posix()}, read_image(path))
@@ -152,7 +160,7 @@ def _on_images(
             failures.append(error)
             return None
 
-    def write(result: tuple[Scene, Found, np.ndarray]) -> tuple[Scene, Found]:
+    def write(result: tuple[Scene, Detections, np.ndarray]) -> tuple[Scene, Detections]:
         scene, found, drawing = result
         target = targets[root / scene.place["image"]]
         kind = Image.registered_extensions()[target.suffix.lower()]
@@ -163,12 +171,14 @@ def _on_images(
 
     # A scene that needs tiles may be gigabytes, so only one is in memory at a time.
     workers = 0 if finder.tile else default_workers(finder.predictor.device)
-    return ahead(write, finder.run(filter(None, ahead(read, files, workers))), workers)
+    return map_in_threads(
+        write, finder.run(filter(None, map_in_threads(read, files, workers))), workers
+    )
 
 
 def _on_video(
     finder: Finder, path: Path, root: Path, target: Path, failures: list[UserError], bar: Any
-) -> Iterator[tuple[Scene, Found]]:
+) -> Iterator[tuple[Scene, Detections]]:
     name = path.relative_to(root).as_posix()
     try:
         video = Video(path)
@@ -191,12 +201,12 @@ def _on_video(
 @contextlib.contextmanager
 def _listing(
     path: Path, class_names: list[str]
-) -> Iterator[Callable[[dict[str, Any], Found], None]]:
+) -> Iterator[Callable[[dict[str, Any], Detections], None]]:
     """Streams the JSON list to disk, so that a long video takes no more memory than a short one."""
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         separators = itertools.chain(["\n"], itertools.repeat(",\n"))
 
-        def record(place: dict[str, Any], found: Found) -> None:
+        def record(place: dict[str, Any], found: Detections) -> None:
             for box, score, label in zip(*(part.tolist() for part in found), strict=True):
                 box = [round(side, 2) for side in box]
                 entry = place | {"label": class_names[label], "score": round(score, 6), "box": box}

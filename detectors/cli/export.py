@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from detectors import checkpoint
-from detectors.console import say
 from detectors.errors import UserError
-from detectors.files import write_file
+from detectors.inference.predictor import for_inference
 from detectors.models.detector import Detector
 from detectors.models.one_stage import OneStageDetector
-from detectors.predictor import for_inference
+from detectors.support.console import say
+from detectors.support.files import write_file
 
 
 class _Candidates(nn.Module):

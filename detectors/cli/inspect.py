@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from detectors.console import print_table, say
 from detectors.data.record import Kind, Sample, box_sizes, natural_image_size
 from detectors.data.sources import open_dataset
-from detectors.files import picture_path
 from detectors.models.clustering import distinct, k_means
-from detectors.models.fields import STRIDES, fit_fields
+from detectors.models.yolox.fields import STRIDES, fit_fields
+from detectors.support.console import print_table, say
+from detectors.support.files import picture_path
 
 _COLUMNS = ("images", "boxes", "backgrounds", "ignored")
 
@@ -48,7 +48,7 @@ def _counts(samples: Sequence[Sample], classes: Sequence[str]) -> dict[str, Any]
 
 
 def _plot(samples: Sequence[Sample], image_size: int, path: Path) -> None:
-    from detectors.plots import box_shapes
+    from detectors.support.plots import box_shapes
 
     sizes = box_sizes(samples, image_size)
     marks = {

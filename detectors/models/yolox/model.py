@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from detectors.errors import UserError, integer_in, number_in, one_of
-from detectors.models import fields as fitting
 from detectors.models.detector import Boxes, State
-from detectors.models.enhancement import Enhancement
 from detectors.models.one_stage import (
     MAX_LOG_SIZE,
     OneStageDetector,
@@ -22,9 +20,11 @@ from detectors.models.one_stage import (
     padded_targets,
     paired_iou,
 )
-from detectors.models.yolox_backbone import PathAggregation
-from detectors.models.yolox_head import DecoupledHead, FractionalHead
-from detectors.pickles import read_tensors
+from detectors.models.yolox import fields as fitting
+from detectors.models.yolox.backbone import PathAggregation
+from detectors.models.yolox.enhancement import Enhancement
+from detectors.models.yolox.head import DecoupledHead, FractionalHead
+from detectors.support.pickles import read_tensors
 from fracconv import ConvergenceSchedule, dynamic_k_assign
 from fracconv.checks import MAX_TOP_M, RULES
 

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detectors.data.record import Kind, Sample
-from detectors.predictor import Found
+from detectors.inference.predictor import Detections
 
 Figure = float | None
 
@@ -34,7 +34,10 @@ class _Evaluation(COCOeval):  # type: ignore[misc]
 
 
 def score(
-    samples: Sequence[Sample], found: Sequence[Found], classes: Sequence[str], by_size: bool = True
+    samples: Sequence[Sample],
+    found: Sequence[Detections],
+    classes: Sequence[str],
+    by_size: bool = True,
 ) -> Scores:
     truth = [
         _entry(image, box, label, kind=kind, iscrowd=kind == Kind.CROWD)

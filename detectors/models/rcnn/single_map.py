@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.vgg import cfgs, make_layers
 
 from detectors.errors import one_of
-from detectors.models.two_stage import TwoStageDetector, checked_sizes, from_hub
+from detectors.models.rcnn.two_stage import TwoStageDetector, checked_sizes, from_hub
 
 
 class Vgg16(nn.Module):

@@ -12,9 +12,9 @@ from torchvision.models.resnet import Bottleneck, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from detectors.errors import UserError, number_in, one_of
-from detectors.models.roi_losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
-from detectors.models.structured_pyramid import StructuredPyramid
-from detectors.models.two_stage import TwoStageDetector, checked_sizes, from_hub
+from detectors.models.rcnn.losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
+from detectors.models.rcnn.structured_pyramid import StructuredPyramid
+from detectors.models.rcnn.two_stage import TwoStageDetector, checked_sizes, from_hub
 
 _WIDTHS = [256, 512, 1024, 2048]
 _HUB_NAME = "resnet50.tv_in1k"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from detectors.predictor import Found
+from detectors.inference.predictor import Detections
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 
@@ -16,8 +16,11 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(int(255 * c) for c in colorsys.hsv_to_rgb((0.14 + label * 0.618) % 1, 0.75, 1))
 
 
-def drawn(
-    pixels: np.ndarray, found: Found, class_names: Sequence[str], heat: np.ndarray | None = None
+def draw_detections(
+    pixels: np.ndarray,
+    found: Detections,
+    class_names: Sequence[str],
+    heat: np.ndarray | None = None,
 ) -> np.ndarray:
     canvas = pixels.copy()
     if heat is not None:

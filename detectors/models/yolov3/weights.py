@@ -10,7 +10,7 @@ from torch import nn
 from detectors.errors import UserError
 from detectors.models.conv_block import ConvBlock
 from detectors.models.detector import State
-from detectors.models.one_stage import Predictor
+from detectors.models.one_stage import OutputConv
 
 _BLOCK = ("bn.bias", "bn.weight", "bn.running_mean", "bn.running_var", "conv.weight")
 
@@ -32,6 +32,6 @@ def read_darknet(path: Path, layouts: Mapping[str, nn.Module]) -> State:
 def _tensors_in_file_order(model: nn.Module) -> Iterator[tuple[str, torch.Size]]:
     state = model.state_dict()
     for name, module in model.named_modules():
-        if isinstance(module, ConvBlock | Predictor):
+        if isinstance(module, ConvBlock | OutputConv):
             for part in _BLOCK if isinstance(module, ConvBlock) else ("bias", "weight"):
                 yield f"{name}.{part}", state[f"{name}.{part}"].shape

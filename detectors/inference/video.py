@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from detectors.errors import UserError
-from detectors.files import replacing
+from detectors.support.files import replacing
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts", ".ts"}

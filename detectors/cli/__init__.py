@@ -1,0 +1,1 @@
+"""The fracconv-detect command: its arguments in app.py, and a file for each command."""

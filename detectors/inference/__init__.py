@@ -1,0 +1,1 @@
+"""Running a trained model: prediction, tiling, drawing and video."""
