@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from detectors.errors import UserError, first_line
+from detectors.errors import UserError, first_line, integer_in, number_in
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".jp2"}
@@ -20,10 +21,50 @@ MAX_PIXELS = 2**30
 Image.MAX_IMAGE_PIXELS = None
 
 
+@dataclass(frozen=True)
+class Rendering:
+    """How a file's samples become three bands of bytes. None leaves the choice to each file."""
+
+    stretch: tuple[float, float] | None = None  # The values that become 0 and 255.
+    bands: tuple[int, ...] | None = None  # Counted from 1.
+
+    def __post_init__(self) -> None:
+        # Lists are taken too, as JSON gives them.
+        if self.stretch is not None:
+            if not isinstance(self.stretch, tuple | list) or len(self.stretch) != 2:
+                raise UserError(f"stretch must be two numbers, low and high; got {self.stretch!r}")
+            low, high = (number_in("stretch", end, -1e300, 1e300) for end in self.stretch)
+            if low >= high:
+                raise UserError(f"stretch must run from low to high; got {low:g}:{high:g}")
+            object.__setattr__(self, "stretch", (low, high))
+        if self.bands is not None:
+            if not isinstance(self.bands, tuple | list) or not 1 <= len(self.bands) <= 3:
+                raise UserError(f"bands must be one, two or three numbers; got {self.bands!r}")
+            bands = tuple(integer_in("a band", band, 1, 65535) for band in self.bands)
+            object.__setattr__(self, "bands", bands)
+
+    @classmethod
+    def parse(cls, stretch: str | None, bands: str | None) -> "Rendering":
+        """From the text of --stretch LOW:HIGH and --bands 3,2,1."""
+        try:
+            low, high = (0.0, 0.0) if stretch is None else map(float, stretch.split(":"))
+        except ValueError:
+            raise UserError(f"--stretch takes LOW:HIGH, as in 0:4000; got {stretch!r}") from None
+        try:
+            chosen = None if bands is None else tuple(map(int, bands.split(",")))
+        except ValueError:
+            raise UserError(f"--bands takes numbers, as in 3,2,1; got {bands!r}") from None
+        return cls(None if stretch is None else (low, high), chosen)
+
+
+AUTOMATIC = Rendering()
+
+
 class Header(NamedTuple):
     width: int  # Both as a viewer shows the picture.
     height: int
     orientation: int = 1  # EXIF's number.
+    notes: tuple[str, ...] = ()  # What was converted or left out, in words that can be counted.
 
 
 @contextlib.contextmanager
@@ -56,7 +97,7 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def check_image(path: Path) -> Header:
+def check_image(path: Path, rendering: Rendering = AUTOMATIC) -> Header:
     """Decodes the whole file, as cheaply as its format allows, so that damage shows now."""
     with _opened(path) as image:
         if image is None:
@@ -71,7 +112,18 @@ def check_image(path: Path) -> Header:
         return Header(width, height, orientation)
 
 
-def read_image(path: Path, long_side: int | None = None) -> np.ndarray:
+def read_image(
+    path: str | Path,
+    long_side: int | None = None,
+    *,
+    stretch: tuple[float, float] | None = None,
+    bands: tuple[int, ...] | None = None,
+) -> np.ndarray:
+    """The (H, W, 3) bytes that the commands see."""
+    return read_picture(Path(path), Rendering(stretch, bands), long_side)
+
+
+def read_picture(path: Path, rendering: Rendering, long_side: int | None = None) -> np.ndarray:
     """(H, W, 3). With `long_side`, a large JPEG may come back smaller, but not below that."""
     with _opened(path) as image:
         # Pillow would keep only the high byte of 16-bit colour.
