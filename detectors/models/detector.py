@@ -26,6 +26,8 @@ class Detector(nn.Module):
 
     stride = 32
     min_score = 0.01
+    # Hashes of the images that it was trained on, so that scoring can tell when it meets them.
+    trained_on: frozenset[int] = frozenset()
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
