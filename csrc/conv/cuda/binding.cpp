@@ -1,5 +1,6 @@
 // The steps from which fracconv/ops/cuda_conv builds a convolution on a GPU.
 #include "conv/arguments.h"
+#include "conv/cuda/steps.h"
 
 namespace fracconv {
 namespace {

@@ -13,8 +13,8 @@
 
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pack.cuh"
-#include "conv/conv.h"
 #include "conv/cuda/hopper.cuh"
+#include "conv/cuda/steps.h"
 
 namespace fracconv {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "common/cuda/pack.cuh"
 #include "common/cuda/reduce.cuh"
-#include "conv/conv.h"
+#include "conv/cuda/steps.h"
 
 namespace fracconv {
 

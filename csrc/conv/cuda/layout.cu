@@ -3,7 +3,7 @@
 // A block moves a 64 x 64 tile through shared memory, so that both the reads and the writes are
 // coalesced, with 16 loads in flight per thread. It costs one read and one write of the tensor.
 #include "common/cuda/launch.cuh"
-#include "conv/conv.h"
+#include "conv/cuda/steps.h"
 
 namespace fracconv {
 namespace {

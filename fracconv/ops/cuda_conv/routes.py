@@ -7,13 +7,9 @@ from torch import Tensor
 
 from fracconv.checks import check_beside
 from fracconv.layout import empty_map, format_of
-from fracconv.ops.conv_schema import BACKWARD, FORWARD, Settings
-from fracconv.ops.cuda_conv import columns, fused
+from fracconv.ops.conv_schema import Settings
+from fracconv.ops.cuda_conv import columns, depthwise, fused
 from fracconv.ops.cuda_conv.copies import in_layout
-from fracconv.ops.library import define
-
-_depthwise = define(f"_depthwise{FORWARD}")
-_depthwise_backward = define(f"_depthwise_backward{BACKWARD}")
 
 
 def _is_depthwise(input: Tensor, weight: Tensor, settings: Settings) -> bool:
@@ -23,11 +19,11 @@ def _is_depthwise(input: Tensor, weight: Tensor, settings: Settings) -> bool:
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     settings = Settings(*rest)
     settings.check(input, weight, bias)
-    layout, last = format_of(input), torch.channels_last
+    layout = format_of(input)
     if input.shape[0] == 0:
         return empty_map(input, settings.output_shape(input, weight))
     if _is_depthwise(input, weight, settings):
-        return in_layout(_depthwise(in_layout(input, last), weight, bias, *settings), layout)
+        return depthwise.forward(input, weight, bias, settings)
     if fused.applies(input, weight, weight.shape[0], settings):
         return fused.convolve(input, weight, bias, settings, layout)
     return columns.forward(input, weight, bias, settings)
@@ -49,8 +45,9 @@ def backward(
     if input.shape[0] == 0:
         grad_input, grad_weight = empty_map(input), empty_map(weight).zero_()
     elif _is_depthwise(input, weight, settings):
-        tensors = in_layout(grad, last), in_layout(input, last), weight
-        grad_input, grad_weight, grad_field = _depthwise_backward(*tensors, *settings, *needed)
+        grad_input, grad_weight, grad_field = depthwise.backward(
+            grad, input, weight, settings, *needed
+        )
     elif needs_input and not needs_field and fused.applies(grad, weight, weight.shape[1], settings):
         grad = in_layout(grad, last)
         grad_input = fused.convolve(grad, weight, None, settings, format_of(input), transposed=True)
