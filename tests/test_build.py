@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tools import native
+from tools import native, toolchain
 from tools.toolchain import Cuda, Missing, find_cuda
 
 
@@ -21,6 +21,7 @@ def older_nvcc(monkeypatch):
         ("", "sm_75 sm_80 sm_86 sm_89 sm_90 compute_90"),
         ("8.6", "sm_86"),
         ("7.0 8.0;9.0a+PTX;12.0", "sm_80 sm_90 compute_90"),
+        ("Volta;Ampere", "sm_80 sm_86 compute_86"),
     ],
 )
 def test_the_architectures_are_those_asked_for_that_nvcc_knows(
@@ -30,25 +31,67 @@ def test_the_architectures_are_those_asked_for_that_nvcc_knows(
     assert older_nvcc.architectures() == expected.split()
 
 
-@pytest.mark.parametrize("requested", ["Ampere", "6.1"])
-def test_an_unusable_list_is_refused(older_nvcc, monkeypatch, requested):
+@pytest.fixture
+def no_toolkit(monkeypatch, tmp_path):
+    """No nvcc is in sight, and the CPU module takes no time to build."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(toolchain, "SYSTEM_NVCC", "no-such-nvcc")
+    for name in ("CUDA_HOME", "FRACCONV_BUILD_CUDA"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(native, "ROOT", tmp_path)
+    monkeypatch.setattr(native, "find_cxx", lambda: ["c++"])
+    monkeypatch.setattr(native, "build_cpu", lambda *_: "the CPU module")
+    (tmp_path / "build").mkdir()
+
+
+def fake_nvcc(folder, standard="c++20", error=None):
+    (folder / "bin").mkdir(parents=True)
+    compiling = f"echo '{error}' >&2; exit 1" if error else "echo sm_70 sm_80"
+    script = f'#!/bin/sh\nif [ "$1" = --help ]; then echo {standard}; else {compiling}; fi'
+    (folder / "bin/nvcc").write_text(script)
+    (folder / "bin/nvcc").chmod(0o755)
+    return Cuda(str(folder / "bin/nvcc"))
+
+
+@pytest.mark.parametrize("requested", ["7.0", "Pascal", "sm_80", "13.9"])
+def test_an_unusable_list_does_not_cost_the_cpu_kernels(
+    no_toolkit, monkeypatch, tmp_path, capsys, requested
+):
+    fake_nvcc(tmp_path / "nvidia/cu13")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", requested)
-    with pytest.raises(ValueError, match=requested):
-        older_nvcc.architectures()
+    assert native.build(tmp_path, tmp_path) == ["the CPU module"]
+    assert f"TORCH_CUDA_ARCH_LIST holds ['{requested}']" in capsys.readouterr().err
 
 
-def test_compilers_that_cannot_build_the_kernels_are_passed_over(monkeypatch, tmp_path, capsys):
+def test_a_strict_build_fails_without_nvcc_unless_told_to_skip_it(no_toolkit, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["native", "--strict"])
+    with pytest.raises(SystemExit, match="no nvcc found"):
+        native.main()
+    monkeypatch.setenv("FRACCONV_BUILD_CUDA", "0")
+    native.main()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [({"standard": "c++17"}, "older than CUDA 12"), ({"error": "GCC too new"}, "GCC too new")],
+)
+def test_an_nvcc_that_does_not_work_gives_way_to_the_wheels(
+    no_toolkit, monkeypatch, tmp_path, capsys, fault, message
+):
+    fake_nvcc(tmp_path / "toolkit", **fault)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
+    with pytest.raises(Missing, match=message):
+        find_cuda()
+    from_wheel = fake_nvcc(tmp_path / "nvidia/cu13")
+    assert find_cuda() == from_wheel
+    assert message in capsys.readouterr().err
+
+
+def test_a_compiler_without_cxx20_is_passed_over(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("CXX", "false")
     assert native.build(tmp_path, tmp_path) == []
     assert "false cannot compile C++20" in capsys.readouterr().err
-
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho 'Allowed values: c++14, c++17'")
-    (tmp_path / "bin/nvcc").chmod(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.delenv("FRACCONV_BUILD_CUDA", raising=False)
-    with pytest.raises(Missing, match="older than CUDA 12"):
-        find_cuda()
 
 
 def test_a_compile_error_is_not_swallowed(tmp_path):
@@ -76,7 +119,6 @@ def test_without_a_compiler_the_wheel_holds_the_fallback(tmp_path, monkeypatch):
     assert "no C++ compiler found" in result.stderr
     (wheel,) = (sources / "dist").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"fracconv/reference/conv.py", "fracconv/py.typed", "detectors/models/yolox.py"} <= set(
-        names
-    )
+    expected = {"fracconv/reference/conv.py", "fracconv/py.typed", "detectors/models/detector.py"}
+    assert expected <= set(names)
     assert not any(name.endswith(".so") or name.startswith("tools") for name in names)

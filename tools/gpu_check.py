@@ -19,8 +19,9 @@ from pathlib import Path
 
 import torch
 
-from tools.native import OPS, ROOT
+from tools.native import ROOT
 
+OPS = ("conv", "simam", "assign")
 PYTHON = [sys.executable, "-u", "-m"]
 TIME_LIMIT = 570
 

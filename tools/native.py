@@ -1,11 +1,20 @@
 """Builds the native modules with ninja. `python -m tools.native` builds them in the checkout.
 
-setup.py and the tests' emulator use the same description of the sources.
+setup.py and the tests' emulator use the same rules. A source's folder says how it is built:
+
+    csrc/OP/*.cpp       Bindings. They go into the CPU module, and if OP has a cuda folder, into the
+                        CUDA module too.
+    csrc/OP/cpu/*.cpp   The CPU module. A file that names FRACCONV_ISA is built for each instruction
+                        set, and any other once.
+    csrc/OP/cuda/*.cpp  Bindings of the CUDA module alone.
+    csrc/OP/cuda/*.cu   Kernels, built for every architecture. A line such as
+                        `// Architectures: sm_90a` in the file replaces that list.
 """
 
 import argparse
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -19,8 +28,6 @@ from tools.toolchain import Cuda, Missing, find_cuda, find_cxx, find_ninja, is_g
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
-OPS = ("conv", "simam", "assign")
-CPU_ONLY_OPS = ("norm",)
 
 # Lowest first, which is also the link order. Our own code is kept apart by namespace, but each
 # build emits its own copies of standard templates, and the linker keeps the first that it meets.
@@ -107,30 +114,38 @@ def _path(path: Path) -> str:
 
 
 def bindings(csrc: Path = CSRC, *, cuda: bool) -> list[Path]:
-    shared = [csrc / folder / "binding.cpp" for folder in ("common", *OPS)]
-    if cuda:
-        return [*shared, csrc / "conv/cuda/binding.cpp"]
-    return [*shared, *(csrc / op / "binding.cpp" for op in CPU_ONLY_OPS)]
+    """For the CUDA module these are the ones that the emulator shares."""
+    shared = sorted(csrc.glob("*/*.cpp"))
+    if not cuda:
+        return shared
+    own = [source for source in sorted(csrc.glob("*/cuda/*.cpp")) if source.name != "module.cpp"]
+    return [source for source in shared if (source.parent / "cuda").is_dir()] + own
 
 
 def cuda_kernels(csrc: Path = CSRC) -> list[Path]:
-    return [source for op in OPS for source in sorted((csrc / op / "cuda").glob("*.cu"))]
+    """The ops' kernels. Those in `common` ask the real GPU about itself."""
+    return [source for source in sorted(csrc.glob("*/cuda/*.cu")) if source.parts[-3] != "common"]
+
+
+def declared_architectures(source: Path) -> list[str]:
+    line = re.search(r"^// Architectures: (.+)$", source.read_text("utf-8"), re.MULTILINE)
+    if not line and source.name == "fused.cu" and "hopper.cuh" in source.read_text("utf-8"):
+        return ["sm_90a"]
+    return line[1].split() if line else []
 
 
 def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] = ()) -> Path:
     library = Library(folder / "cpu", cxx, list(flags))
-    common = [CSRC / "common/cpu/runtime.cpp", CSRC / "common/cpu/module.cpp"]
-    library.add_bindings([*bindings(cuda=False), *common])
-    library.add_cxx([CSRC / "conv/cpu/plan.cpp"], ["-O2"])
+    sources = sorted(CSRC.glob("*/cpu/*.cpp"))
+    kernels = [source for source in sources if "FRACCONV_ISA" in source.read_text("utf-8")]
+    library.add_bindings([*bindings(cuda=False), *(one for one in sources if one not in kernels)])
     for name, enable in INSTRUCTION_SETS.items():
         # Neither flag reorders arithmetic: they allow fused multiply-adds and vector square roots.
         maths = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
-        for op in (*OPS, *CPU_ONLY_OPS):
-            tuning = GCC_INTERLEAVE if op in ("simam", "norm") and is_gcc(cxx) else []
+        for source in kernels:
+            tuning = GCC_INTERLEAVE if source.parts[-3] in ("simam", "norm") and is_gcc(cxx) else []
             library.add_cxx(
-                [CSRC / op / "cpu" / f"{op}.cpp"],
-                [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable],
-                f".{name}",
+                [source], [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable], f".{name}"
             )
     return library.link(package / f"_cpu{SUFFIX}")
 
@@ -147,9 +162,8 @@ def build_cuda(
     nvcc = [cuda.nvcc, "-O3", f"-Xcompiler={','.join(HOST)}", "-Xfatbin=-compress-all"]
     if strict:
         nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
-    for source in [*cuda_kernels(), CSRC / "common/cuda/probe.cu"]:
-        # The fused convolution uses instructions that only Hopper has, and is only called there.
-        names = ["sm_90a"] if source.name == "fused.cu" else architectures
+    for source in sorted(CSRC.glob("*/cuda/*.cu")):
+        names = declared_architectures(source) or architectures
         library.add(
             source,
             [*nvcc, *(f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names)],
@@ -159,14 +173,20 @@ def build_cuda(
     return library.link(package / f"_cuda{SUFFIX}", [*cuda.library_flags(), *runtime])
 
 
-def build(folder: Path, package: Path, strict: bool = False) -> list[Path]:
-    """Builds what this machine has compilers for. A compile error is raised, never skipped."""
+def build(folder: Path, package: Path, strict: bool = False, partial: bool = True) -> list[Path]:
+    """Builds what this machine has compilers for, or unless `partial`, raises `Missing`.
+
+    A compile error is always raised. `strict` makes errors of warnings and register spills.
+    """
     built: list[Path] = []
     try:
         cxx = find_cxx()
         built.append(build_cpu(cxx, folder, package, STRICT if strict else []))
-        built.append(build_cuda(cxx, find_cuda(), folder, package, strict))
+        if os.environ.get("FRACCONV_BUILD_CUDA") != "0":
+            built.append(build_cuda(cxx, find_cuda(), folder, package, strict))
     except Missing as reason:
+        if not partial:
+            raise
         what = "CUDA tensors" if built else "the ops"
         print(f"fracconv: {reason}; {what} will run in plain PyTorch", file=sys.stderr)
     return built
@@ -175,16 +195,21 @@ def build(folder: Path, package: Path, strict: bool = False) -> list[Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build the native modules in the checkout.")
     parser.add_argument(
-        "--strict", action="store_true", help="fail on warnings and register spills"
+        "--strict", action="store_true", help="fail on warnings, spills and missing compilers"
     )
+    asked = parser.parse_args().strict
     # A strict build stays strict, or `make demo` after `make test` would compile everything again.
     was_strict = ROOT / "build" / "strict"
-    strict = parser.parse_args().strict or was_strict.exists()
     try:
-        built = build(ROOT / "build", ROOT / "fracconv", strict)
+        build(ROOT / "build", ROOT / "fracconv", asked or was_strict.exists(), partial=not asked)
+    except Missing as reason:
+        sys.exit(
+            f"fracconv: {reason}. A strict build needs every compiler; "
+            "FRACCONV_BUILD_CUDA=0 leaves out the CUDA module."
+        )
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)
-    if strict and built:
+    if asked:
         was_strict.touch()
 
 

@@ -7,12 +7,24 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 # Every GPU from sm_75 to sm_12x runs the machine code of one of these.
 DEFAULT_ARCHITECTURES = ("75", "80", "86", "89", "90", "100", "110", "120")
 OLDEST_ARCHITECTURE = 75
+# The names that torch accepts in TORCH_CUDA_ARCH_LIST, as far as our kernels go back.
+FAMILIES = {
+    "Turing": ["7.5+PTX"],
+    "Ampere": ["8.0", "8.6+PTX"],
+    "Ampere+Tegra": ["8.7"],
+    "Ada": ["8.9+PTX"],
+    "Hopper": ["9.0+PTX"],
+    "Blackwell": ["10.0", "10.3", "12.0", "12.1+PTX"],
+    "Blackwell+Tegra": ["11.0"],
+}
+SYSTEM_NVCC = "/usr/local/cuda/bin/nvcc"
 
 
 class Missing(Exception):
@@ -62,7 +74,22 @@ class Cuda:
         """Where the CUDA runtime is, by nvcc's own account: the nvcc on PATH may be a wrapper."""
         settings = self.ask("--dryrun", "-c", "-x", "cu", os.devnull)
         lines = re.findall(r"^#\$ LIBRARIES=(.*)$", settings, re.MULTILINE)
-        return [flag for line in lines for flag in shlex.split(line)]
+        # NVIDIA's wheels keep it in lib, while their nvcc looks in lib64.
+        beside = Path(self.nvcc).parent.parent / "lib"
+        in_wheel = [f"-L{beside}"] if (beside / "libcudart_static.a").exists() else []
+        return [*(flag for line in lines for flag in shlex.split(line)), *in_wheel]
+
+    def problem(self) -> str | None:
+        """Why it cannot compile even an empty file, such as a host compiler that is too new."""
+        if "c++20" not in self.ask("--help"):
+            return f"{self.nvcc} is older than CUDA 12"
+        probe = [self.nvcc, "-std=c++20", "--ptx", "-x", "cu", os.devnull, "-o", "empty.ptx"]
+        with tempfile.TemporaryDirectory() as folder:
+            result = subprocess.run(probe, cwd=folder, capture_output=True, text=True)
+        if not result.returncode:
+            return None
+        lines = (result.stderr + result.stdout).strip().splitlines() or ["no message"]
+        return f"{self.nvcc} fails here ({next((x for x in lines if 'error' in x), lines[0])})"
 
     def architectures(self) -> list[str]:
         """Such as ["sm_80", "sm_90", "compute_90"], where compute_ means PTX."""
@@ -71,31 +98,37 @@ class Cuda:
         if requested == [""]:
             numbers = [number for number in DEFAULT_ARCHITECTURES if number in known]
             return [*(f"sm_{number}" for number in numbers), f"compute_{numbers[-1]}"]
-        names = []
-        for entry in filter(None, requested):
+        names, skipped = [], []
+        for entry in (one for name in requested if name for one in FAMILIES.get(name, [name])):
             match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-            if match is None:
-                raise ValueError(
-                    f"TORCH_CUDA_ARCH_LIST must look like '8.6;9.0+PTX', got {entry!r}"
-                )
-            number = match[1] + match[2]
+            number = match[1] + match[2] if match else ""
             # Container images list every GPU that their torch was built for.
-            if number in known and int(number) >= OLDEST_ARCHITECTURE:
+            if match and number in known and int(number) >= OLDEST_ARCHITECTURE:
                 names += [f"sm_{number}", *([f"compute_{number}"] if match[3] else [])]
+            else:
+                skipped.append(entry)
         if not names:
-            raise ValueError(
-                f"TORCH_CUDA_ARCH_LIST has no GPU from 7.5 on that this nvcc knows: {requested}"
+            raise Missing(
+                f"TORCH_CUDA_ARCH_LIST holds {skipped}, but the kernels need a GPU from 7.5 on "
+                "that this nvcc knows, written like '8.6;9.0+PTX'"
             )
+        if skipped:
+            print(f"fracconv: cannot build for {skipped} of TORCH_CUDA_ARCH_LIST", file=sys.stderr)
         return list(dict.fromkeys(names))
 
 
 def find_cuda() -> Cuda:
-    if os.environ.get("FRACCONV_BUILD_CUDA") == "0":
-        raise Missing("FRACCONV_BUILD_CUDA is 0")
+    """The first nvcc that works: CUDA_HOME's, the path's, the usual toolkit's, or a wheel's."""
     home = os.environ.get("CUDA_HOME")
-    for candidate in (home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"):
-        if candidate and (nvcc := shutil.which(candidate)):
-            if "c++20" not in Cuda(nvcc).ask("--help"):
-                raise Missing(f"{nvcc} is older than CUDA 12")
-            return Cuda(nvcc)
-    raise Missing("no nvcc found")
+    wheels = [nvcc for entry in sys.path for nvcc in Path(entry).glob("nvidia/cu*/bin/nvcc")]
+    candidates = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", SYSTEM_NVCC, *wheels]
+    problems: list[str] = []
+    for nvcc in dict.fromkeys(filter(None, (shutil.which(str(one)) for one in candidates))):
+        cuda = Cuda(os.path.abspath(nvcc))
+        if problem := cuda.problem():
+            problems.append(problem)
+            continue
+        if problems:
+            print(f"fracconv: {'; '.join(problems)}; using {nvcc}", file=sys.stderr)
+        return cuda
+    raise Missing("; ".join(problems) or "no nvcc found")
