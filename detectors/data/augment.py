@@ -8,8 +8,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from detectors.data.geometry import grey_square, resized
-from detectors.models.detector import GREY
+from detectors.data.geometry import GREY, grey_square, resize
 from detectors.recipes import Augmentation
 
 # A box that a crop leaves less of than this is no longer an object to find.
@@ -134,7 +133,7 @@ def cropped(piece: Piece, room: tuple[int, int], random: Generator) -> Picture:
         return start, window, max(min(round(window * scale), room[axis]), 1)
 
     (x, across, width), (y, down, height) = along(0), along(1)
-    pixels = resized(picture.pixels[y : y + down, x : x + across], width, height)
+    pixels = resize(picture.pixels[y : y + down, x : x + across], width, height)
     boxes = (picture.boxes - np.array((x, y) * 2)) * np.array((width / across, height / down) * 2)
     return _visible(Picture(pixels, boxes, picture.labels))
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from detectors.data.augment import Picture, augmented
-from detectors.data.geometry import with_long_side
-from detectors.data.images import read_image
+from detectors.data.geometry import resize_long_side
+from detectors.data.images import AUTOMATIC, Rendering, read_picture
 from detectors.data.record import Kind, Sample
 from detectors.recipes import Augmentation
 from detectors.support.threads import map_in_threads
@@ -27,6 +27,7 @@ class Batches:
     workers: int = 0
     rank: int = 0
     processes: int = 1
+    rendering: Rendering = AUTOMATIC
 
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.batch_size)
@@ -50,10 +51,10 @@ class Batches:
 
     def _picture(self, sample: Sample) -> Picture:
         needed = round(self.image_size * self.augmentation.zoom)
-        pixels = read_image(sample.path, needed)
+        pixels = read_picture(sample.path, self.rendering, needed)
         # A batch holds dozens of pictures, so large ones must not stay large.
         if max(pixels.shape) > 2 * needed:
-            pixels = with_long_side(pixels, needed)
+            pixels = resize_long_side(pixels, needed)
         scale = np.divide(pixels.shape[1::-1], (sample.width, sample.height))
         kept = sample.kinds != Kind.CROWD
         return Picture(pixels, sample.boxes[kept] * np.tile(scale, 2), sample.labels[kept])

@@ -7,18 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detectors.models.detector import GREY
+GREY = 114  # What pictures are padded with.
 
 
-def resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     # Below half size, bilinear sampling skips pixels, and small objects with them.
     method = cv2.INTER_AREA if 2 * width < pixels.shape[1] else cv2.INTER_LINEAR
     return cv2.resize(pixels, (width, height), interpolation=method)
 
 
-def with_long_side(pixels: np.ndarray, size: int) -> np.ndarray:
+def resize_long_side(pixels: np.ndarray, size: int) -> np.ndarray:
     height, width = (max(round(s * size / max(pixels.shape[:2])), 1) for s in pixels.shape[:2])
-    return resized(pixels, width, height)
+    return resize(pixels, width, height)
+
+
+resized, with_long_side = resize, resize_long_side
 
 
 def grey_square(size: int) -> np.ndarray:
@@ -27,7 +30,7 @@ def grey_square(size: int) -> np.ndarray:
 
 def letterbox(pixels: np.ndarray, size: int) -> tuple[np.ndarray, tuple[int, int]]:
     """The picture in the top left of a grey square, and the width and height that it has there."""
-    square, inner = grey_square(size), with_long_side(pixels, size)
+    square, inner = grey_square(size), resize_long_side(pixels, size)
     height, width = inner.shape[:2]
     square[:height, :width] = inner
     return square, (width, height)

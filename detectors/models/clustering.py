@@ -24,8 +24,11 @@ def usable(sizes: np.ndarray) -> np.ndarray:
     return sizes[:: len(sizes) // MAX_BOXES + 1]
 
 
-def distinct(sizes: np.ndarray) -> int:
+def count_distinct(sizes: np.ndarray) -> int:
     return len(np.unique(usable(sizes), axis=0))
+
+
+distinct = count_distinct
 
 
 def by_area(sizes: np.ndarray) -> np.ndarray:
@@ -34,8 +37,8 @@ def by_area(sizes: np.ndarray) -> np.ndarray:
 
 def k_means(sizes: np.ndarray, k: int, seed: int = 0) -> np.ndarray:
     """(k, 2) centres, sorted by area."""
-    if distinct(sizes) < k:
-        raise UserError(f"{k} clusters need {k} distinct box sizes; there are {distinct(sizes)}")
+    if count_distinct(sizes) < k:
+        raise UserError(f"{k} clusters need {k} distinct box sizes; there are {count_distinct(sizes)}")
     sizes, random = usable(sizes), np.random.default_rng(seed)
     centres = sizes[[random.integers(len(sizes))]]
     while len(centres) < k:

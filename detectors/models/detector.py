@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from detectors.data.geometry import GREY
+from detectors.data.images import Rendering
 from detectors.errors import UserError, integer_in
-from fracconv.backends import is_exporting
 
-GREY = 114
 Boxes = dict[str, Tensor]
 State = dict[str, Tensor]
 
@@ -26,6 +26,7 @@ class Detector(nn.Module):
 
     stride = 32
     min_score = 0.01
+    rendering = Rendering()  # How the files that it was trained on became pictures.
     # Hashes of the images that it was trained on, so that scoring can tell when it meets them.
     trained_on: frozenset[int] = frozenset()
 
@@ -64,7 +65,8 @@ class Detector(nn.Module):
             (side + self.stride - 1) // self.stride * self.stride - side
             for side in images.shape[2:]
         )
-        if not is_exporting() and below == right == 0:
+        traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        if not traced and below == right == 0:
             return images
         return nn.functional.pad(images, (0, right, 0, below), value=GREY / 255)
 

@@ -59,6 +59,7 @@ class Trainer:
             workers,
             accelerator.process_index,
             accelerator.num_processes,
+            model.rendering,
         )
         self.accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
         model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
