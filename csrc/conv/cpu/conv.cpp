@@ -10,12 +10,16 @@ using namespace FRACCONV_ISA;
 namespace {
 
 template <bool kBackward, typename Real>
-void convolve(const ConvParams& params) {
+void convolve(const ConvParams& params, bool allow_winograd = true) {
   Direct<Real> direct(params, kBackward);
   if (!params.is_depthwise()) {
-    DenseShape<Real> shape(params);
+    DenseShape<Real> shape(params, allow_winograd);
     using Dense = std::conditional_t<kBackward, DenseBackward<Real>, DenseForward<Real>>;
-    if (shape.cycles <= direct.cycles()) return Dense(std::move(shape)).run();
+    if (shape.cycles <= direct.cycles()) {
+      const bool accurate = Dense(std::move(shape)).run();
+      if (!accurate) convolve<kBackward, Real>(params, /*allow_winograd=*/false);
+      return;
+    }
   }
   kBackward ? direct.backward() : direct.forward();
 }

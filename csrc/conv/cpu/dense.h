@@ -20,7 +20,7 @@ struct DenseShape {
   double cycles = INFINITY;  // An estimate for one pass.
   int64_t points, slots, tiles_per_image;
 
-  explicit DenseShape(const ConvParams& conv)
+  DenseShape(const ConvParams& conv, bool allow_winograd)
       : params(conv), inputs(conv.weight.channels), outputs(conv.weight.batch / conv.groups) {
     auto along_y = candidate_plans(conv.geometry, 0, conv.grad_field),
          along_x = candidate_plans(conv.geometry, 1, conv.grad_field);
@@ -29,6 +29,7 @@ struct DenseShape {
     AxisPlan *best_y = &along_y[0], *best_x = &along_x[0];
     for (AxisPlan& y : along_y) {
       for (AxisPlan& x : along_x) {
+        if (!allow_winograd && (y.winograd || x.winograd)) continue;
         // Winograd on one axis doubles the error of rounding to bfloat16. On two it is too much.
         const bool pairs = can_pair && !(y.winograd && x.winograd);
         if (const double cost = cycles_for(y, x, pairs); cost < cycles)
@@ -51,6 +52,10 @@ struct DenseShape {
                            inputs * round_up(outputs, kWidth) / kLanes<Real>;
     return params.groups *
            (samples * (tiles * (products + gathering) + packing) + tiles * each * (8 + 5 * writes));
+  }
+
+  bool is_accurate(const Cancellation& found) const {
+    return !plans.uses_winograd() || found.is_within(allowed_growth(params.input.dtype, in_pairs));
   }
 
   int64_t max_depth() const { return in_pairs ? 2 * kMaxDepth : kMaxDepth; }

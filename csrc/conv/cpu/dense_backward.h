@@ -20,6 +20,11 @@ class DenseBackward : DenseShape<Real> {
     bool weights, samples;
   };
 
+  struct Totals {
+    FieldGradient field;
+    Cancellation of_input, of_weight;
+  };
+
  public:
   explicit DenseBackward(Shape shape)
       : Shape(std::move(shape)),
@@ -28,29 +33,32 @@ class DenseBackward : DenseShape<Real> {
         products_{params.grad_weight.data || params.grad_field,
                   params.grad_input.data || params.grad_field} {}
 
-  void run() {
+  // False if the gradients are not accurate enough: see cancellation.h.
+  bool run() {
     const int64_t threads = this->threads_for(params.input.batch), blocks = params.groups * panels_;
     share_out(ceil_div(threads, params.groups));
     const int64_t items = params.groups * channel_parts_ * image_parts_ * roles_;
     const Scratch<Real> grad_taps(params.grad_weight.data ? image_parts_ * blocks * block_size_
                                                           : 0);
-    const Zeros<double> grad_fields(2 * items);
+    std::vector<Totals> totals(items);
     parallel_for(items, items / threads, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         const int64_t role = item % roles_, images = item / roles_ % image_parts_,
                       rest = item / roles_ / image_parts_;
         const Products products = roles_ == 1 ? products_ : Products{role == 0, role == 1};
         const bool writes_taps = params.grad_weight.data && products.weights;
-        double grad_field[2] = {};
-        run_part(rest / channel_parts_, rest % channel_parts_, images, products,
-                 writes_taps ? &grad_taps[images * blocks * block_size_] : nullptr,
-                 params.grad_field ? grad_field : nullptr);
-        std::copy_n(grad_field, 2, &grad_fields[2 * item]);
+        totals[item] = run_part(rest / channel_parts_, rest % channel_parts_, images, products,
+                                writes_taps ? &grad_taps[images * blocks * block_size_] : nullptr);
       }
     });
-    write_gradients(params, grad_taps.data(), image_parts_, blocks, block_size_, grad_fields.data(),
-                    items,
+    Totals all;
+    for (const Totals& part : totals)
+      all.field += part.field, all.of_input += part.of_input, all.of_weight += part.of_weight;
+    write_gradients(params, grad_taps.data(), image_parts_, blocks, block_size_, all.field,
                     [&](int64_t block) { return weight_block(block / panels_, block % panels_); });
+    return this->is_accurate(all.of_input) && this->is_accurate(all.of_weight) &&
+           this->is_accurate(all.field.cancellation[0]) &&
+           this->is_accurate(all.field.cancellation[1]);
   }
 
  private:
@@ -80,8 +88,10 @@ class DenseBackward : DenseShape<Real> {
             kWidth};
   }
 
-  void run_part(int64_t group, int64_t channel_part, int64_t image_part, Products wanted,
-                Real* grad_taps, double* grad_field) const {
+  Totals run_part(int64_t group, int64_t channel_part, int64_t image_part, Products wanted,
+                  Real* grad_taps) const {
+    Totals totals;
+    FieldGradient* const grad_field = params.grad_field ? &totals.field : nullptr;
     const int64_t left = cut(inputs, channel_parts_, channel_part, kWidth);
     const int64_t channels = cut(inputs, channel_parts_, channel_part + 1, kWidth) - left;
     const int64_t panels = ceil_div(channels, kWidth), first_panel = left / kWidth;
@@ -103,9 +113,10 @@ class DenseBackward : DenseShape<Real> {
     int blocks_in_stretch = 0;
     const auto end_stretch = [&] {
       for (int64_t panel = 0; panel < panels && wanted.weights && blocks_in_stretch > 0; ++panel) {
-        this->plans.unpack(params.weight, weight_block(group, first_panel + panel),
-                           this->panel_in(grad_packed.data(), panels, panel, outputs),
-                           grad_taps ? grad_taps + panel * block_size_ : nullptr, grad_field);
+        totals.of_weight +=
+            this->plans.unpack(params.weight, weight_block(group, first_panel + panel),
+                               this->panel_in(grad_packed.data(), panels, panel, outputs),
+                               grad_taps ? grad_taps + panel * block_size_ : nullptr, grad_field);
       }
       blocks_in_stretch = 0;
     };
@@ -152,14 +163,15 @@ class DenseBackward : DenseShape<Real> {
               sample_pitch, run - column, wanted.samples ? &packed[offset] : nullptr,
               wanted.weights ? &grad_packed[offset] : nullptr, blocks_in_stretch > 0);
         }
-        if (scatters) tiles.scatter(runs, grad_input.images());
+        if (scatters) totals.of_input += tiles.scatter(runs, grad_input.images());
         if (grad_field && wanted.samples)
-          tiles.add_field_gradient(input.images(), runs, grad_field);
+          tiles.add_field_gradient(input.images(), runs, totals.field);
         if (++blocks_in_stretch == kBlocksPerStretch) end_stretch();
       }
       grad_input.write_back();
     }
     end_stretch();
+    return totals;
   }
 
   // The weights' gradient from a panel of the samples, then the samples' gradient in their place.

@@ -22,7 +22,8 @@ class DenseForward : DenseShape<Real> {
         packed_(params.groups * group_size_),
         bias_(params.groups * output_run_) {}
 
-  void run() {
+  // False if the outputs are not accurate enough: see cancellation.h.
+  bool run() {
     pack();
     const Map &in = params.input, &out = params.output;
     const bool ready = Staged<Real>::is_ready(in, inputs) && Staged<Real>::is_ready(out, outputs);
@@ -32,13 +33,15 @@ class DenseForward : DenseShape<Real> {
         ready ? in.batch : images_at_once(in.batch, bytes_each, thread_count() * (4 << 20));
     Staged<Real> input(in, 0, params.groups, inputs, round),
         output(out, 0, params.groups, outputs, round);
+    Cancellation found;
     for (int64_t first = 0; first < in.batch; first += round) {
       const int64_t images = std::min(round, in.batch - first);
       input.read(first, images);
       output.select(first, images);
-      convolve(input, output, images);
+      found += convolve(input, output, images);
       output.write_back();
     }
+    return this->is_accurate(found);
   }
 
  private:
@@ -63,7 +66,8 @@ class DenseForward : DenseShape<Real> {
 
   // Threads share out blocks of tiles, and panels of output channels too when tiles are few. Narrow
   // groups go in bundles, whose channels are gathered and written together.
-  void convolve(const Staged<Real>& input, const Staged<Real>& output, int64_t images) const {
+  Cancellation convolve(const Staged<Real>& input, const Staged<Real>& output,
+                        int64_t images) const {
     const int64_t count = images * this->tiles_per_image, threads = this->threads_for(images);
     const int64_t bundle = panels_ > 1 ? 1 : std::clamp<int64_t>(128 / run_, 1, params.groups),
                   bundles = ceil_div(params.groups, bundle);
@@ -76,6 +80,7 @@ class DenseForward : DenseShape<Real> {
     const int64_t blocks = round_up(full_blocks, splits == 1 ? sharers : 1);
     const int64_t items = bundles * splits * blocks;
 
+    std::vector<Cancellation> found(items);
     parallel_for(items, items / threads, [&](int64_t begin, int64_t end) {
       const int64_t widest = std::min(ceil_div(panels_, splits) * kWidth, output_run_),
                     product_pitch = odd_pitch<Real>(points * bundle * widest);
@@ -99,9 +104,12 @@ class DenseForward : DenseShape<Real> {
                            out.from(point).data + group * width, product_pitch, width);
           }
         }
-        tiles.write_outputs(out, &bias_[first * output_run_ + left], output.images(first, left));
+        found[item] = tiles.write_outputs(out, &bias_[first * output_run_ + left],
+                                          output.images(first, left));
       }
     });
+    for (int64_t item = 1; item < items; ++item) found[0] += found[item];
+    return found[0];
   }
 
   void multiply_point(const Real* samples, int64_t sample_pitch, int64_t slot_pitch,

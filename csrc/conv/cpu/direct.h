@@ -74,10 +74,10 @@ class Direct {
     each_weight([&](int64_t forward, int64_t backward) { samples[forward] = totals[backward]; });
     const int64_t taps_size = params_.weight.pixels() * block_.run();
     const Zeros<Real> grad_taps(taps_size);
-    double grad_field[2] = {};
+    FieldGradient field;
     plans_.unpack(params_.weight, block_, sample_in(samples.data()), grad_taps.data(),
-                  params_.grad_field ? grad_field : nullptr);
-    write_gradients(params_, grad_taps.data(), 1, 1, taps_size, grad_field, 1,
+                  params_.grad_field ? &field : nullptr);
+    write_gradients(params_, grad_taps.data(), 1, 1, taps_size, field,
                     [&](int64_t) { return block_; });
   }
 

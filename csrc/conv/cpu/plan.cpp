@@ -83,6 +83,11 @@ Matrix Matrix::transposed() const {
   return result;
 }
 
+double Matrix::sum_of_squares(int64_t row) const {
+  const double* first = &values[row * columns];
+  return std::inner_product(first, first + columns, first, 0.0);
+}
+
 bool Matrix::is_identity() const {
   for (int64_t index = 0; index < rows * columns; ++index) {
     if (values[index] != (index / columns == index % columns)) return false;

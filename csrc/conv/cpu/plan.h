@@ -26,6 +26,7 @@ struct Matrix {
   double& operator()(int64_t row, int64_t column) { return values[row * columns + column]; }
   double operator()(int64_t row, int64_t column) const { return values[row * columns + column]; }
   Matrix transposed() const;
+  double sum_of_squares(int64_t row) const;
   bool is_identity() const;
 };
 

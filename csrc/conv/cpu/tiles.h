@@ -104,18 +104,21 @@ class Tiles {
   }
 
   // The transpose of gather, added to `grad_input`.
-  void scatter(Runs<Real> samples, Images<Real> grad_input) const {
+  Cancellation scatter(Runs<Real> samples, Images<Real> grad_input) const {
+    Cancellation found;
     for (int64_t slot = 0; slot < slots_; ++slot) {
       with_maps<true>(slot, kNoSlope, [&]<typename Y, typename X>(Y y, X x) {
-        to_pixels(y, x, inputs_of<Y::kOut, X::kOut>(grad_input, slot, nullptr),
-                  block_.rows_of(slot), samples.from(slot), slots_ * samples.length,
-                  [](const Real* pixel, int64_t c) FRACCONV_LAMBDA { return load(pixel + c); });
+        found +=
+            to_pixels(y, x, inputs_of<Y::kOut, X::kOut>(grad_input, slot, nullptr),
+                      block_.rows_of(slot), samples.from(slot), slots_ * samples.length,
+                      [](const Real* pixel, int64_t c) FRACCONV_LAMBDA { return load(pixel + c); });
       });
     }
+    return found;
   }
 
   // The interpolated axes' share of the field's gradient.
-  void add_field_gradient(Images<Real> input, Runs<Real> grads, double* grad_field) const {
+  void add_field_gradient(Images<Real> input, Runs<Real> grads, FieldGradient& field) const {
     const int64_t points = y_.points() * x_.points(), length = grads.length;
     const Scratch<Real> slopes(block_.size() * points * length);
     for (int axis = 0; axis < 2; ++axis) {
@@ -123,25 +126,30 @@ class Tiles {
         if (tap_of_slot(axis, slot).rate == 0) continue;
         const auto rows = block_.rows_of(slot);
         gather_slot(input, slot, axis, rows, {slopes.data(), points * length, length}, length);
+        V terms = Real(0), results = Real(0);
         for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
           V sum = Real(0);
           for (int64_t point = 0; point < points; ++point) {
-            sum += Plans::dot(&slopes[(t * points + point) * length],
-                              grads.data + t * grads.tile_pitch + (point * slots_ + slot) * length,
-                              length);
+            const V term = Plans::dot(
+                &slopes[(t * points + point) * length],
+                grads.data + t * grads.tile_pitch + (point * slots_ + slot) * length, length);
+            sum += term, terms += term * term;
           }
-          grad_field[axis] += sum.sum();
+          field.values[axis] += sum.sum(), results += sum * sum;
         }
+        field.cancellation[axis] += {terms.sum(), results.sum()};
       }
     }
   }
 
-  void write_outputs(Runs<Real> products, const Real* bias, Images<Real> output) const {
+  Cancellation write_outputs(Runs<Real> products, const Real* bias, Images<Real> output) const {
+    Cancellation found;
     with_output_maps<typename W::Output>([&]<typename Y, typename X>(Y y, X x) {
-      to_pixels(y, x, outputs_of<Y::kOut, X::kOut>(output, nullptr), {0, block_.size()}, products,
-                products.length,
-                [bias](const Real*, int64_t c) FRACCONV_LAMBDA { return load(bias + c); });
+      found = to_pixels(y, x, outputs_of<Y::kOut, X::kOut>(output, nullptr), {0, block_.size()},
+                        products, products.length,
+                        [bias](const Real*, int64_t c) FRACCONV_LAMBDA { return load(bias + c); });
     });
+    return found;
   }
 
   void read_output_gradient(Images<Real> grad_output, Runs<Real> products) const {
@@ -154,6 +162,15 @@ class Tiles {
  private:
   template <int kRows, int kColumns>
   using Pixels = std::array<std::array<Real*, kColumns>, kRows>;
+
+  template <typename Pixels>
+  static FRACCONV_INLINE bool is_off_map(const Pixels& pixels) {
+    uintptr_t any = 0;
+    for (const auto& row : pixels) {
+      for (const Real* pixel : row) any |= uintptr_t(pixel);
+    }
+    return !any;
+  }
 
   FRACCONV_INLINE const Tap<double>& tap_of_slot(int axis, int64_t slot) const {
     return axis ? x_.taps[slot % x_.slots()] : y_.taps[slot / x_.slots()];
@@ -187,23 +204,39 @@ class Tiles {
 
   // Each pixel on the map becomes its value plus `base(pixel, channel)`.
   template <typename Y, typename X, typename Find, typename Base>
-  __attribute__((noinline)) void to_pixels(const Y y, const X x, const Find find,
-                                           const TileBlock::Rows rows, const Runs<Real> runs,
-                                           const int64_t point_pitch, const Base base) const {
+  __attribute__((noinline)) Cancellation to_pixels(const Y y, const X x, const Find find,
+                                                   const TileBlock::Rows rows,
+                                                   const Runs<Real> runs, const int64_t point_pitch,
+                                                   const Base base) const {
+    constexpr bool kWinograd = Y::kIn * X::kIn > 1;
     const TileBlock& block = block_;
+    // Several sums, so that no addition waits for the one before.
+    V terms = Real(0), results[3] = {Real(0), Real(0), Real(0)};
     for (int64_t t = rows.first; t < rows.first + rows.count; ++t) {
       const auto pixels = find(block[t]);
+      if ((Y::kIn == 1) != (X::kIn == 1) && is_off_map(pixels)) continue;
       const Real* source = runs.data + t * runs.tile_pitch;
       for (int64_t c = 0; c < runs.length; c += kLanes<Real>) {
+        V column;
         transform<Real>(
             y, x,
-            [&](int i, int j)
-                FRACCONV_LAMBDA { return load(source + (i * X::kIn + j) * point_pitch + c); },
+            [&](int i, int j) FRACCONV_LAMBDA {
+              const V value = load(source + (i * X::kIn + j) * point_pitch + c);
+              const V square = value * y.gain(i) * value;
+              column = i == 0 ? square : column + square;
+              if (i == Y::kIn - 1) terms += column * x.gain(j);
+              return value;
+            },
             [&](int i, int j, V value) FRACCONV_LAMBDA {
-              if (Real* pixel = pixels[i][j]) store(pixel + c, value + base(pixel, c));
+              if (Real* pixel = pixels[i][j]) {
+                store(pixel + c, value + base(pixel, c));
+                results[(i + j) % 3] += value * value;
+              }
             });
       }
     }
+    if (!kWinograd) return {};
+    return {terms.sum(), (results[0] + results[1] + results[2]).sum()};
   }
 
   // Calls `body(along y, along x)` with the maps from a slot's pixels to its samples.

@@ -1,4 +1,7 @@
 // The small linear maps that the CPU convolution applies along an axis, a vector at a time.
+//
+// Each takes kIn values to kOut. For cancellation.h, those that end a pass have a `gain(i)`: the
+// sum of the squares of the factors with which value i enters the results.
 #pragma once
 
 #include <array>
@@ -12,13 +15,15 @@ template <typename Real>
 struct Identity {
   static constexpr int kIn = 1, kOut = 1;
   static FRACCONV_INLINE std::array<Vec<Real>, 1> apply(const Vec<Real>* x) { return {x[0]}; }
+  static constexpr Real gain(int) { return 1; }
 };
 
 template <typename Real, bool kTransposed>
 struct Blend {
   static constexpr int kIn = kTransposed ? 1 : 2, kOut = kTransposed ? 2 : 1;
-  Vec<Real> near, far;
+  Real near, far;
 
+  FRACCONV_INLINE Real gain(int) const { return near * near + far * far; }
   FRACCONV_INLINE std::array<Vec<Real>, kOut> apply(const Vec<Real>* x) const {
     if constexpr (kTransposed) {
       return {x[0] * near, x[0] * far};
@@ -28,7 +33,7 @@ struct Blend {
   }
 };
 
-// Winograd's transforms along one axis. kIn values become kOut.
+// Winograd's transforms along one axis.
 template <typename Real>
 struct Winograd {
   using V = Vec<Real>;
@@ -49,6 +54,10 @@ struct Winograd {
   };
   struct InputTransposed {
     static constexpr int kIn = 6, kOut = 6;
+    static constexpr Real gain(int i) {
+      if (i == 0 || i == 5) return 1 + (aa + bb) * (aa + bb) + aa * bb * aa * bb;
+      return i < 3 ? (1 + aa) * (1 + bb * bb) : (1 + bb) * (1 + aa * aa);
+    }
     static FRACCONV_INLINE std::array<V, 6> apply(const V* t) {
       const V near_even = t[1] + t[2], near_odd = (t[1] - t[2]) * a;
       const V far_even = t[3] + t[4], far_odd = (t[3] - t[4]) * b;
@@ -62,6 +71,10 @@ struct Winograd {
   };
   struct Output {
     static constexpr int kIn = 6, kOut = 4;
+    static constexpr Real gain(int i) {
+      if (i == 0 || i == 5) return 1;
+      return i < 3 ? (1 + aa) * (1 + aa * aa) : (1 + bb) * (1 + bb * bb);
+    }
     static FRACCONV_INLINE std::array<V, 4> apply(const V* m) {
       const V near_even = m[1] + m[2], near_odd = m[1] - m[2];
       const V far_even = m[3] + m[4], far_odd = m[3] - m[4];

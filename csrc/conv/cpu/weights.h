@@ -4,6 +4,7 @@
 #pragma once
 
 #include "conv/conv.h"
+#include "conv/cpu/cancellation.h"
 #include "conv/cpu/plan.h"
 #include "conv/cpu/staging.h"
 
@@ -125,12 +126,24 @@ struct WeightBlock {
   }
 };
 
+// One thread's share of the field's gradient, by axis.
+struct FieldGradient {
+  double values[2] = {};
+  Cancellation cancellation[2];
+
+  void operator+=(const FieldGradient& other) {
+    for (int axis = 0; axis < 2; ++axis)
+      values[axis] += other.values[axis], cancellation[axis] += other.cancellation[axis];
+  }
+};
+
 struct Plans {
   AxisPlan y, x;
 
   int64_t points() const { return y.points() * x.points(); }
   int64_t slots() const { return int64_t{y.slots()} * x.slots(); }
 
+  bool uses_winograd() const { return y.winograd || x.winograd; }
   bool keeps_taps() const { return y.mixing.is_identity() && x.mixing.is_identity(); }
 
   // `sample(i, j)` is where the run of sample (i, j) goes. Without Winograd they must be adjacent.
@@ -145,28 +158,52 @@ struct Plans {
   // Adds the gradient of the samples' weights to that of the block's taps, and to that of the
   // field along any axis that is folded.
   template <typename Real, typename Sample>
-  void unpack(const Map& weight, const WeightBlock& block, Sample sample, Real* grad_taps,
-              double* grad_field) const {
+  Cancellation unpack(const Map& weight, const WeightBlock& block, Sample sample, Real* grad_taps,
+                      FieldGradient* field) const {
     const int64_t size = weight.pixels() * block.run();
-    const Scratch<Real> mixed(size), taps(grad_field ? size : 0);
+    const Scratch<Real> mixed(size), taps(field ? size : 0);
+    Matrix squares(uses_winograd() ? y.mixing.rows : 0, x.mixing.rows);
+    for (int64_t i = 0; i < squares.rows; ++i) {
+      for (int64_t j = 0; j < squares.columns; ++j)
+        squares(i, j) = long_dot(sample(i, j), sample(i, j), block.run());
+    }
     const auto mix_back = [&](const Matrix& along_y, const Matrix& along_x) {
       mix<Real>(along_y.transposed(), along_x.transposed(), block.run(), sample,
                 tap_in(mixed.data(), block));
+      Cancellation found;
+      if (!uses_winograd()) return found;
+      for (int64_t i = 0; i < squares.rows; ++i) {
+        for (int64_t j = 0; j < squares.columns; ++j)
+          found.terms += squares(i, j) * along_y.sum_of_squares(i) * along_x.sum_of_squares(j);
+      }
+      found.results = long_dot(mixed.data(), mixed.data(), size);
+      return found;
     };
-    if (grad_taps) {
-      if (!keeps_taps()) mix_back(y.mixing, x.mixing);
-      add_to(grad_taps, keeps_taps() ? sample(0, 0) : mixed.data(), size);
-    }
-    if (!grad_field || (y.interpolates && x.interpolates)) return;
+    Cancellation of_taps;
+    if (!keeps_taps() && (grad_taps || uses_winograd())) of_taps = mix_back(y.mixing, x.mixing);
+    if (grad_taps) add_to(grad_taps, keeps_taps() ? sample(0, 0) : mixed.data(), size);
+    if (!field || (y.interpolates && x.interpolates)) return of_taps;
     block.read(weight, taps.data());
     for (int axis = 0; axis < 2; ++axis) {
       if ((axis ? x : y).interpolates) continue;
-      axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
-      for (int64_t first = 0; first < size; first += 1024) {
-        grad_field[axis] +=
-            dot(&taps[first], &mixed[first], std::min<int64_t>(1024, size - first)).sum();
-      }
+      field->cancellation[axis] +=
+          axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
+      // A slope is a difference of neighbours, which on a smooth map cancels by any method. It is
+      // only promised to be accurate beside the neighbours themselves.
+      field->cancellation[axis].results += of_taps.results;
+      field->values[axis] += long_dot(taps.data(), mixed.data(), size);
     }
+    return of_taps;
+  }
+
+  // In pieces, which keeps its precision and lets the processor work on several at once.
+  template <typename Real>
+  static double long_dot(const Real* a, const Real* b, int64_t length) {
+    constexpr int64_t kPiece = 16 * kLanes<Real>;
+    double sum = 0;
+    for (int64_t first = 0; first < length; first += kPiece)
+      sum += dot(a + first, b + first, std::min(kPiece, length - first)).sum();
+    return sum;
   }
 
   template <typename Real>
@@ -186,16 +223,11 @@ struct Plans {
 };
 
 // Adds up the threads' partial gradients in a fixed order, and stores the totals. `grad_taps` is
-// (parts, blocks, block_size), `grad_fields` (field_parts, 2), and `block_at` gives WeightBlocks.
+// (parts, blocks, block_size), and `block_at` gives WeightBlocks.
 template <typename Real, typename BlockAt>
 void write_gradients(const ConvParams& params, Real* grad_taps, int64_t parts, int64_t blocks,
-                     int64_t block_size, const double* grad_fields, int64_t field_parts,
-                     BlockAt block_at) {
-  for (int axis = 0; axis < 2 && params.grad_field; ++axis) {
-    params.grad_field[axis] = 0;
-    for (int64_t part = 0; part < field_parts; ++part)
-      params.grad_field[axis] += grad_fields[2 * part + axis];
-  }
+                     int64_t block_size, const FieldGradient& field, BlockAt block_at) {
+  if (params.grad_field) std::copy_n(field.values, 2, params.grad_field);
   if (!params.grad_weight.data) return;
   parallel_for(blocks, grain_for(block_size), [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
