@@ -10,7 +10,6 @@ constexpr bool kOnGpu = true;
 #else
 constexpr bool kOnGpu = false;
 #endif
-const std::optional<bool> kLayout = kOnGpu ? std::optional(true) : std::nullopt;
 
 struct Problem {
   Dense input, weight;
@@ -18,7 +17,7 @@ struct Problem {
   Shape output_shape;
 
   Problem(const Tensor& x, const Tensor& w, const Field& field, Pair stride, int64_t groups)
-      : input(dense(x, "input", kLayout)), weight(dense(w, "weight")) {
+      : input(dense(x, "input")), weight(dense(w, "weight")) {
     const Map &in = input.map, &taps = weight.map;
     require_groups(groups, in.channels, "input");
     require_groups(groups, taps.batch, "the output");
@@ -57,7 +56,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor grad_output, Tensor input, Te
                   groups);
   ConvParams& params = problem.params;
   require_like(grad_output, "grad_output", input, problem.output_shape);
-  const Dense grad = dense(grad_output, "grad_output", kLayout);
+  const Dense grad = dense(grad_output, "grad_output");
   params.output = grad.map;
 
   const auto gradient_of = [&](const Dense& value, bool needed) {
