@@ -49,6 +49,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "xdist_group(name): never run two of these at once")
 
 
+def runs_on_sm120(metafunc):
+    """That GPU takes only the tests that name it, unless --backends does."""
+    markers = metafunc.definition.iter_markers("backends")
+    named = [name for marker in markers for name in marker.args]
+    named += metafunc.config.getoption("--backends").split(",")
+    return "emulated-sm120" in named
+
+
 def pytest_generate_tests(metafunc):
     if "backend_name" not in metafunc.fixturenames:
         return
@@ -60,6 +68,8 @@ def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("once_per_kind"):
         lesser = {"emulated-reversed", *(f"cpu-{name}" for name in INSTRUCTION_SETS[:-1])}
         names = [name for name in names if name not in lesser]
+    if not runs_on_sm120(metafunc):
+        names = [name for name in names if name != "emulated-sm120"]
     metafunc.parametrize("backend_name", names)
 
 

@@ -31,6 +31,20 @@ def test_the_architectures_are_those_asked_for_that_nvcc_knows(
     assert older_nvcc.architectures() == expected.split()
 
 
+@pytest.mark.parametrize(
+    ("line", "wanted", "expected"),
+    [
+        ("", "sm_75 sm_120", "sm_75 sm_120"),
+        ("// Architectures: sm_90a", "sm_75 sm_120", "sm_90a"),
+        ("// Architectures: from sm_80", "sm_75 sm_120 compute_120", "sm_120 compute_120"),
+        ("// Architectures: from sm_80", "sm_75", "compute_80"),
+    ],
+)
+def test_a_kernel_file_can_name_its_architectures(tmp_path, line, wanted, expected):
+    (tmp_path / "kernel.cu").write_text(f"// A kernel.\n{line}\n#include <cuda_runtime.h>\n")
+    assert native.architectures_of(tmp_path / "kernel.cu", wanted.split()) == expected.split()
+
+
 @pytest.fixture
 def no_toolkit(monkeypatch, tmp_path):
     """No nvcc is in sight, and the CPU module takes no time to build."""

@@ -8,7 +8,8 @@ setup.py and the tests' emulator use the same rules. A source's folder says how 
                         set, and any other once.
     csrc/OP/cuda/*.cpp  Bindings of the CUDA module alone.
     csrc/OP/cuda/*.cu   Kernels, built for every architecture. A line such as
-                        `// Architectures: sm_90a` in the file replaces that list.
+                        `// Architectures: sm_90a` in the file replaces that list, and
+                        `// Architectures: from sm_80` leaves out the older ones.
 """
 
 import argparse
@@ -50,6 +51,8 @@ STRICT = [
 ]
 # Lets GCC interleave SimAM's long chains of dependent operations, as Clang does anyway.
 GCC_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]
+# The assignment ranks equal inputs by index, so every inlined copy of a formula must round alike.
+NO_FUSED_MULTIPLY_ADD = ("assign",)
 HOST = ["-fPIC", "-fvisibility=hidden"]
 
 
@@ -70,7 +73,7 @@ class Library:
 
     def add_cxx(self, sources: Iterable[Path], flags: Sequence[str], tag: str = "") -> None:
         for source in sources:
-            self.add(source, [*self.cxx, *HOST, *flags, *self.flags, "-x", "c++"], tag)
+            self.add(source, [*self.cxx, *HOST, *self.flags, *flags, "-x", "c++"], tag)
 
     def add_bindings(self, sources: Iterable[Path], flags: Sequence[str] = ()) -> None:
         # pybind11 first: the copy inside some releases of torch refuses the stable ABI.
@@ -127,11 +130,16 @@ def cuda_kernels(csrc: Path = CSRC) -> list[Path]:
     return [source for source in sorted(csrc.glob("*/cuda/*.cu")) if source.parts[-3] != "common"]
 
 
-def declared_architectures(source: Path) -> list[str]:
+def architectures_of(source: Path, wanted: list[str]) -> list[str]:
     line = re.search(r"^// Architectures: (.+)$", source.read_text("utf-8"), re.MULTILINE)
-    if not line and source.name == "fused.cu" and "hopper.cuh" in source.read_text("utf-8"):
-        return ["sm_90a"]
-    return line[1].split() if line else []
+    if not line:
+        hopper = source.name == "fused.cu" and "hopper.cuh" in source.read_text("utf-8")
+        return ["sm_90a"] if hopper else wanted
+    if not line[1].startswith("from sm_"):
+        return line[1].split()
+    oldest = int(line[1].removeprefix("from sm_"))
+    # The module must link even if it is built for older GPUs alone.
+    return [name for name in wanted if int(name.split("_")[1]) >= oldest] or [f"compute_{oldest}"]
 
 
 def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] = ()) -> Path:
@@ -140,10 +148,12 @@ def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] 
     kernels = [source for source in sources if "FRACCONV_ISA" in source.read_text("utf-8")]
     library.add_bindings([*bindings(cuda=False), *(one for one in sources if one not in kernels)])
     for name, enable in INSTRUCTION_SETS.items():
-        # Neither flag reorders arithmetic: they allow fused multiply-adds and vector square roots.
-        maths = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
         for source in kernels:
-            tuning = GCC_INTERLEAVE if source.parts[-3] in ("simam", "norm") and is_gcc(cxx) else []
+            op = source.parts[-3]
+            # Neither flag reorders arithmetic: they allow fused multiply-adds and vector roots.
+            contract = "off" if op in NO_FUSED_MULTIPLY_ADD else "fast"
+            maths = ["-O3", f"-ffp-contract={contract}", "-fno-math-errno"]
+            tuning = GCC_INTERLEAVE if op in ("simam", "norm") and is_gcc(cxx) else []
             library.add_cxx(
                 [source], [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable], f".{name}"
             )
@@ -163,11 +173,10 @@ def build_cuda(
     if strict:
         nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
     for source in sorted(CSRC.glob("*/cuda/*.cu")):
-        names = declared_architectures(source) or architectures
-        library.add(
-            source,
-            [*nvcc, *(f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names)],
-        )
+        names = architectures_of(source, architectures)
+        targets = [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names]
+        maths = ["--fmad=false"] if source.parts[-3] in NO_FUSED_MULTIPLY_ADD else []
+        library.add(source, [*nvcc, *maths, *targets])
     # A private, static runtime: torch's own may be of another major version.
     runtime = ["-lcudart_static", "-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]
     return library.link(package / f"_cuda{SUFFIX}", [*cuda.library_flags(), *runtime])

@@ -4,44 +4,55 @@ import contextlib
 import functools
 import importlib.util
 import warnings
+from collections.abc import Iterator
+from types import ModuleType
 
+from tests.emulator.cards import CARDS, Card
 from tools.native import ROOT
 
-# name: (reversed order, shared bytes a block, multiprocessors, clusters). The first is an H100.
-# The second is small and old, so that small tensors reach the routes that large ones take there.
 DEVICES = {
-    "emulated": (False, 227 * 1024, 132, True),
-    "emulated-reversed": (True, 64 * 1024, 1, False),
+    "emulated": CARDS["H100"],
+    # Small and old, so that small tensors reach the routes that large ones take there.
+    "emulated-reversed": CARDS["T4"]._replace(multiprocessors=1, reversed=True),
+    # Clusters, but little shared memory. It runs only the tests that name it in `backends`.
+    "emulated-sm120": CARDS["RTX 5090"]._replace(reversed=True),
 }
 
 
+def module(traced: bool = False) -> ModuleType:
+    """The `traced` build is slower, and can count memory accesses."""
+    return _load(traced)
+
+
 @functools.cache
-def module():
+def _load(traced: bool) -> ModuleType:
     from filelock import FileLock
 
     from tests.emulator.build import build
 
     (ROOT / "build").mkdir(exist_ok=True)
     with FileLock(ROOT / "build" / "emulator.lock"):
-        spec = importlib.util.spec_from_file_location("_emulator", build())
+        spec = importlib.util.spec_from_file_location("_emulator", build(traced))
+        assert spec
+        assert spec.loader
         emulator = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(emulator)
     return emulator
 
 
 @contextlib.contextmanager
-def attached(name):
+def attached(card: str | Card, traced: bool = False) -> Iterator[ModuleType]:
     import torch
 
     from fracconv.ops.cuda_conv import routes
 
-    emulator = module()
+    emulator = module(traced)
     with torch.library._scoped_library("fracconv", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             library.impl("frac_conv2d", routes.forward, "CPU")
             library.impl("frac_conv2d_backward", routes.backward, "CPU")
-            emulator.attach(*DEVICES[name])
+            emulator.attach(DEVICES[card] if isinstance(card, str) else card)
         try:
             yield emulator
         finally:

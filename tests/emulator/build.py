@@ -12,9 +12,18 @@ VARIANTS = {
     "sanitize": ["-O1", "-g1", *native.SANITIZE],
     "coverage": ["-O0", "--coverage"],
 }
+# Every load and store calls a hook in trace.cpp. Packs must stay whole, and accesses must not be
+# duplicated, to match a GPU's.
+TRACE = [
+    "-O1",
+    "-fsanitize=thread",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "-DFRACCONV_TRACE",
+]
+TRACE += ["-fno-tree-sra", "-fno-thread-jumps", "-fno-tree-ch", "-Wno-attributes"]
 
 
-def build():
+def build(traced: bool = False) -> Path:
     """FRACCONV_EMULATOR names the variant, and FRACCONV_EMULATOR_SOURCES a copy of csrc/."""
     variant = os.environ.get("FRACCONV_EMULATOR", "plain")
     csrc = Path(os.environ.get("FRACCONV_EMULATOR_SOURCES", native.CSRC))
@@ -26,12 +35,11 @@ def build():
         ["-DFRACCONV_CUDA", "-include", str(HERE / "register.h")],
     )
     includes = [f"-I{HERE / 'include'}"]
-    library.add_cxx([HERE / "scheduler.cpp"], includes)
-    library.add_cxx(
-        [*native.cuda_kernels(csrc), HERE / "misbehaviour.cu"],
-        [*includes, "-fno-strict-aliasing", "-fsanitize=alignment"],
-    )
-    return library.link(folder / f"_emulator{native.SUFFIX}")
+    library.add_cxx([HERE / "scheduler.cpp", HERE / "trace.cpp"], includes)
+    kernels = [*native.cuda_kernels(csrc), HERE / "misbehaviour.cu", HERE / "examples.cu"]
+    checks, tag = (TRACE, ".traced") if traced else (["-fsanitize=alignment"], "")
+    library.add_cxx(kernels, [*includes, "-fno-strict-aliasing", "-ffp-contract=off", *checks], tag)
+    return library.link(folder / f"_emulator{tag}{native.SUFFIX}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <memory>
+#include <span>
 
 #ifdef FRACCONV_SANITIZE
 #include <sanitizer/asan_interface.h>
@@ -26,8 +27,8 @@ class Fiber {
       __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
       return;
     }
-    if (!stack_) stack_.reset(new char[kStackBytes]);
-    __sanitizer_start_switch_fiber(nullptr, stack_.get(), kStackBytes);
+    [[maybe_unused]] const auto bytes = stack();
+    __sanitizer_start_switch_fiber(nullptr, bytes.data(), bytes.size());
     if (started_) _longjmp(paused_, 1);
     start(entry);
   }
@@ -42,6 +43,11 @@ class Fiber {
 
   // The first thing that `entry` calls.
   void arrive() { __sanitizer_finish_switch_fiber(nullptr, &caller_stack_, &caller_stack_bytes_); }
+
+  std::span<char> stack() {
+    if (!stack_) stack_.reset(new char[kStackBytes]);
+    return {stack_.get(), kStackBytes};
+  }
 
   // Abandons whatever it was doing.
   void reset() { started_ = false; }
