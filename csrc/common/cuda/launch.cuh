@@ -12,6 +12,8 @@ namespace fracconv {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kSectorBytes = 32;  // The least that memory moves.
+constexpr int kLineBytes = 128;   // A line of the caches, and one word from each shared bank.
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -19,10 +21,15 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("fracconv: CUDA error: ") + cudaGetErrorString(status));
 }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 0;
+inline int current_device() {
+  int device = 0;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
   return value;
 }
 
@@ -30,6 +37,13 @@ inline int shared_memory_limit() {
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// The most shared memory that a block may take if `blocks` of them are to share a multiprocessor.
+inline int shared_memory_for_each_of(int blocks) {
+  constexpr int kGrain = 256;  // No GPU hands shared memory out in larger units.
+  const int part = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / blocks;
+  return part / kGrain * kGrain - device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
+}
 
 // Grids have one axis, because only the first may pass 65,535.
 struct Grid {
@@ -39,10 +53,9 @@ struct Grid {
   int cluster = 1;  // Consecutive blocks that run together and can write to each other.
 };
 
-template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, Context& context,
-            const Arguments&... arguments) {
-  if (grid.blocks == 0) return;
+// Calls `use` with the runtime's description of `grid`, once `kernel` is ready for it.
+template <typename Kernel, typename Use>
+cudaError_t with_launch_config(Kernel* kernel, const Grid& grid, void* stream, Use use) {
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("input is too large for a CUDA grid");
   if (grid.shared_bytes > 48 * 1024) {
     // Always the limit: two threads that set different sizes could undo each other.
@@ -53,19 +66,38 @@ void launch(void (*kernel)(Parameters...), Grid grid, Context& context,
   config.gridDim = dim3(unsigned(grid.blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.stream = static_cast<cudaStream_t>(stream);
   cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
   config.attrs = &cluster, config.numAttrs = grid.cluster > 1;
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  return use(&config);
 }
 
-// Asks the kernel, not the GPU: a new GPU may be running code that was built for an older one.
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, Context& context,
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  check(with_launch_config(kernel, grid, context.stream, [&](const cudaLaunchConfig_t* config) {
+    return cudaLaunchKernelEx(config, kernel, arguments...);
+  }));
+}
+
+// Whether the GPU says that it has room for a cluster of `grid`. Small GPUs and slices of large
+// ones take fewer blocks to a cluster than the architecture allows.
 template <typename Kernel>
-int largest_cluster(Kernel* kernel) {
+bool can_launch_clusters(Kernel* kernel, const Grid& grid) {
+  if (!device_attribute(cudaDevAttrClusterLaunch)) return false;
+  // A new GPU may be running code that was built for an older one, with no cluster instructions.
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion >= 90 ? 8 : 1;
+  if (attributes.ptxVersion < 90) return false;
+  int clusters = 0;
+  const cudaError_t status =
+      with_launch_config(kernel, grid, nullptr, [&](const cudaLaunchConfig_t* config) {
+        return cudaOccupancyMaxActiveClusters(&clusters, kernel, config);
+      });
+  cudaGetLastError();  // A size that it refuses is an answer, and must not fail a later call.
+  return status == cudaSuccess && clusters > 0;
 }
 
 // All shared memory is dynamic, so that the emulator knows its size and can poison it.

@@ -1,14 +1,17 @@
 // Neighbouring elements that a thread moves with one instruction.
 #pragma once
 
+#include <cuda_pipeline.h>
 #include <cuda_runtime.h>
 
 #include "common/scalar.h"
 
 namespace fracconv {
 
+constexpr int kPackBytes = 16;
+
 template <typename T>
-constexpr int kPackWidth = 16 / sizeof(T);
+constexpr int kPackWidth = kPackBytes / sizeof(T);
 
 template <typename T, int kWidth = kPackWidth<T>>
 struct alignas(sizeof(T) * kWidth) Pack {
@@ -59,5 +62,16 @@ struct alignas(sizeof(T) * kWidth) Pack {
 #endif
   }
 };
+
+// Starts to copy 2, 4, 8 or 16 aligned bytes from memory to shared memory. They have arrived after
+// __pipeline_commit() and __pipeline_wait_prior(0).
+template <int kBytes>
+__device__ __forceinline__ void start_copy(void* target, const void* source) {
+  if constexpr (kBytes == 2) {  // Too few for an asynchronous copy.
+    *static_cast<uint16_t*>(target) = *static_cast<const uint16_t*>(source);
+  } else {
+    __pipeline_memcpy_async(target, source, kBytes);
+  }
+}
 
 }  // namespace fracconv

@@ -18,6 +18,7 @@ struct Team {
 
 template <typename Real, int kCount>
 __device__ __forceinline__ void butterfly_sum(Real (&values)[kCount], int first, int end) {
+#pragma unroll 1
   for (int distance = first; distance < end; distance *= 2) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(kAllLanes, values[i], distance);
@@ -41,32 +42,13 @@ __device__ __forceinline__ void team_sum(Real (&values)[kCount], Team team, Real
   const Real* ours = exchange + (warp * team.columns & ~(entries - 1));
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = 0;
+#pragma unroll 1
   for (int entry = lane & (entries - 1); entry < entries; entry += kWarp) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] += ours[i * pitch + entry];
   }
   butterfly_sum(values, team.columns, smaller(entries, int{kWarp}));
   __syncthreads();
-}
-
-// Carries team_sum on across the `blocks` of a cluster, where each block is one team. All of them
-// must have passed a sync_cluster(). `slots` holds blocks x columns x kCount, for this call alone.
-template <typename Real, int kCount>
-__device__ __forceinline__ void cluster_sum(Real (&values)[kCount], int columns, int blocks,
-                                            Real* slots) {
-  const int column = threadIdx.x & (columns - 1), own = blockIdx.x & (blocks - 1);
-  if (int(threadIdx.x) < columns * blocks) {
-    Real* target = in_block(slots, threadIdx.x / columns) + own * kCount * columns + column;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) target[i * columns] = values[i];
-  }
-  sync_cluster();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = 0;
-  for (int block = 0; block < blocks; ++block) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] += slots[(block * kCount + i) * columns + column];
-  }
 }
 
 }  // namespace fracconv

@@ -1,269 +1,277 @@
-// SimAM on a GPU, forward and backward.
+// SimAM on a GPU, forward and backward. tiling.cuh says what slabs, pieces and teams are.
 //
-// A team of threads owns a slab: one plane if the tensor is contiguous, or 128 bytes of channels
-// over all the pixels of an image if it is channels-last. Each thread copies its 16-byte packs into
-// shared memory, all in flight at once, and sweeps them there: for the statistics and the gate, or
-// for the gradient's two sums and then the gradient. Memory is therefore read once and written
-// once, in one launch, as by a copy. Small slabs share a block, and from Hopper on, large ones are
-// cut into pieces that a cluster of blocks holds.
+// Both passes sweep a plane twice: for two sums, and then for the result. Each thread copies its
+// packs into shared memory, all in flight at once, and sweeps them there. So memory is read once
+// and written once, in one launch, as by a copy. Small slabs share a block. From Hopper on, large
+// ones are cut into pieces that a cluster of blocks holds, and the blocks trade their sums once.
 //
-// A slab too large even for that takes three launches and one more read: measure the pieces, merge
-// their sums, apply.
-#include <bit>
+// A slab too large for that takes two launches. The first measures each piece. The second pools
+// the pieces' sums and reads the pieces again, last to first, while they are still in the L2 cache.
+//
+// Sums are added in a fixed order, so repeated runs agree bit for bit.
+#include <atomic>
 
-#include "simam/cuda/share.cuh"
+#include "simam/cuda/clusters.h"
+#include "simam/cuda/sums.cuh"
 #include "simam/simam.h"
 
 namespace fracconv {
 namespace {
 
-constexpr int kMaxThreads = 512, kMergeThreads = 128;
+enum class Phase { whole, measure, apply };
 
-// Whether float32 leaves so many bits to spare that the mean needs no care.
+template <typename T, int kInputs>
+struct Launch {
+  Tensors<T, kInputs> tensors;
+  Tiling tiling;
+  Phase phase;
+  RealOf<T>* piece_sums;  // A PieceTable for each slab of the launch, unless the phase is whole.
+  PlaneStats<RealOf<T>>* stats;
+  RealOf<T> e_lambda;  // Rounded on the host: a GeForce card is 64 times slower at float64.
+};
+
+// Of the largest blocks. Two leave a thread 64 registers, which is enough for one plane in float32.
+template <typename T, Packing kPacking>
+constexpr int kBlocksThatFit = kPacking == Packing::channels || sizeof(T) == 8 ? 1 : 2;
+
+// A plane's mean, as its first element and the mean of x - that. Half precision leaves float32
+// enough spare bits to add the two.
 template <typename T>
-constexpr bool kIsHalf = sizeof(T) == 2;
+struct Centre {
+  static constexpr bool kAdded = sizeof(T) == 2;
+  RealOf<T> large, small;
 
-template <typename T, typename Real>
-__device__ __forceinline__ Real deviation_of(Real x, Real origin, Real mean) {
-  return kIsHalf<T> ? x - (origin + mean) : x - origin - mean;
+  __device__ __forceinline__ static Centre at(RealOf<T> origin, RealOf<T> mean) {
+    return kAdded ? Centre{origin + mean, 0} : Centre{origin, mean};
+  }
+  __device__ __forceinline__ RealOf<T> deviation(RealOf<T> x) const {
+    return kAdded ? x - large : x - large - small;
+  }
+};
+
+// The sums over the thread's planes, where `measure_round(sums)` adds those over one round of its
+// share. In the measure phase they cover only its piece, and are saved. The whole block calls this.
+template <typename Sums, typename T, Packing kPacking, int kInputs, typename MeasureRound>
+__device__ __forceinline__ Sums plane_sums(const Launch<T, kInputs>& launch, const Seat& seat,
+                                           Share<T, kPacking, kInputs>& share,
+                                           MeasureRound measure_round) {
+  using Real = RealOf<T>;
+  const Tiling& tiling = launch.tiling;
+  const Team team = tiling.team();
+  const bool clustered = launch.phase == Phase::whole && tiling.pieces > 1;
+  Real* exchange = reinterpret_cast<Real*>(shared_memory<Pack<T, kElementsPerPack<T, kPacking>>>() +
+                                           tiling.stashed_packs(blockDim.x, kInputs));
+  // No block may be written to before it has started. The wait passes while the loads are out.
+  if (clustered) sync_cluster();
+
+  Sums sums = {};
+  if (launch.phase != Phase::apply) {
+    do {
+      share.finish_loading();
+      measure_round(sums);
+    } while (share.next_round());
+    sums.pool(team, exchange);
+  }
+  if (launch.phase == Phase::whole && !clustered) return sums;
+
+  const int64_t table_size = tiling.pieces * Sums::kCount * team.columns;
+  Real* start = clustered ? exchange + team.exchange_size(blockDim.x, Sums::kAtOnce)
+                          : launch.piece_sums + (seat.slab - tiling.first_slab) * table_size;
+  const PieceTable<Real, Sums> table{.column = start + seat.column, .columns = team.columns};
+  if (launch.phase == Phase::measure) {
+    if (seat.row == 0) table.put(seat.piece, sums);
+    return sums;
+  }
+  if (clustered) {
+    // Row r of the team tells block r of the cluster.
+    if (seat.row < tiling.pieces) {
+      PieceTable<Real, Sums>{.column = in_block(table.column, seat.row), .columns = team.columns}
+          .put(seat.piece, sums);
+    }
+    sync_cluster();
+  }
+  sums = {};
+#pragma unroll 1
+  for (int piece = seat.row; piece < tiling.pieces; piece += 1 << tiling.row_bits()) {
+    sums.add(table.get(piece));
+  }
+  sums.pool(team, exchange);
+  return sums;
 }
 
-template <typename T, bool kChannelsLast>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    simam_forward_kernel(SimamParams params, Tiling tiling, Phase phase) {
+template <typename T, Packing kPacking>
+__global__ void __launch_bounds__(kResidentThreads, kBlocksThatFit<T, kPacking>)
+    simam_forward_kernel(Launch<T, 1> launch) {
   using Real = RealOf<T>;
-  const Share<T, kChannelsLast> share(params.input, tiling);
-  constexpr int kWidth = share.kWidth, kPlanes = share.kPlanes;
-  Pack<T>* stash = shared_memory<Pack<T>>() + threadIdx.x;
-  Real* exchange = reinterpret_cast<Real*>(shared_memory<Pack<T>>() + tiling.steps * blockDim.x);
+  constexpr int kPlanes = kPlanesPerPack<T, kPacking>;
+  using Sums = Moments<Real, kPlanes>;
+  const Seat seat = Seat::of(launch.tiling, launch.phase == Phase::apply);
+  Share<T, kPacking, 1> share(launch.tensors, launch.tiling, seat);
+  Real origin[kPlanes], mean[kPlanes];
+  Centre<T> centre[kPlanes];
+  share.start_loading();
+  share.load_origins(origin);
 
-  const T* x = params.input.as<T>();
-  Real origin[kPlanes], sum[kPlanes] = {}, squares[kPlanes] = {}, mean[kPlanes];
-  share.start_loading(x, stash);
-  __pipeline_commit();
-  share.load_origins(x, origin);
-  share.load_partial(x, stash, origin[0]);
-  if (phase == Phase::apply) share.load_totals(tiling, sum, squares);
-  if (tiling.cluster > 1) sync_cluster();
-  __pipeline_wait_prior(0);
-
-  if (phase != Phase::apply) {
-    for (int step = 0; step < share.steps; ++step) {
-      const Pack<T> pack = stash[step * blockDim.x];
+  const auto find_means = [&](Sums& sums) {
+    const Real each = Sums::one_in(sums.count());
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const Real shifted = pack[i] - origin[i % kPlanes];
-        sum[i % kPlanes] += shifted;
-        if constexpr (kIsHalf<T>) squares[i % kPlanes] += shifted * shifted;
-      }
+    for (int p = 0; p < kPlanes; ++p) {
+      mean[p] = sums.sum(p) * each;
+      centre[p] = Centre<T>::at(origin[p], mean[p]);
     }
-    share.sum(sum, tiling, exchange, 0);
-  }
-  const Real pixels = phase == Phase::measure ? share.piece_pixels : Real(params.input.pixels());
-  const Real per_pixel = 1 / larger(pixels, Real(1));
-#pragma unroll
-  for (int p = 0; p < kPlanes; ++p) mean[p] = sum[p] * per_pixel;
+  };
+  Sums moments = plane_sums<Sums>(launch, seat, share, [&](Sums& sums) {
+    Sums round = {};
+    round.count() = Real(share.count());
+    share.sweep([&](int p, Real x) { round.sum(p) += x - origin[p]; });
+    find_means(round);
+    share.sweep([&](int p, Real x) {
+      const Real deviation = centre[p].deviation(x);
+      round.squares(p) += deviation * deviation;
+    });
+    sums.add(round);
+  });
+  if (launch.phase == Phase::measure) return;
 
-  // E[x^2] - E[x]^2 about the origin loses at most as many bits as the pixel count has.
-  if (kIsHalf<T> && params.input.pixels() <= 1 << 15 && phase == Phase::whole) {
-    share.sum(squares, tiling, exchange, 1);
-#pragma unroll
-    for (int p = 0; p < kPlanes; ++p) squares[p] -= sum[p] * mean[p];
-  } else if (phase != Phase::apply) {
-#pragma unroll
-    for (int p = 0; p < kPlanes; ++p) squares[p] = 0;
-    for (int step = 0; step < share.steps; ++step) {
-      const Pack<T> pack = stash[step * blockDim.x];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const Real deviation = pack[i] - origin[i % kPlanes] - mean[i % kPlanes];
-        squares[i % kPlanes] += deviation * deviation;
-      }
-    }
-    // Strangers stood in as the origin. It is one of the plane's values, so little cancels.
-    squares[0] -= share.strangers() * mean[0] * mean[0];
-    share.sum(squares, tiling, exchange, 1);
-  }
-  if (phase == Phase::measure) return share.save_sums(tiling, sum, squares);
-
+  find_means(moments);
   Real sharpness[kPlanes];
-  const Real factor = variance_factor<Real>(params.input.pixels());
+  const Real factor = variance_factor<Real>(launch.tensors.pixels);
 #pragma unroll
   for (int p = 0; p < kPlanes; ++p) {
-    sharpness[p] = sharpness_of(squares[p] * factor, Real(params.e_lambda));
-    if (share.leads && share.piece == 0 && p < share.planes) {
-      static_cast<PlaneStats<Real>*>(params.stats)[share.plane + p] = {mean[p], sharpness[p]};
+    sharpness[p] = sharpness_of(moments.squares(p) * factor, launch.e_lambda);
+    if (seat.row == 0 && seat.piece == 0 && share.exists) {
+      launch.stats[share.first_plane + p] = {.mean = mean[p], .sharpness = sharpness[p]};
     }
   }
-  for (int step = 0; step < share.steps; ++step) {
-    const Pack<T> pack = stash[step * blockDim.x];
-    Real result[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const int p = i % kPlanes;
-      result[i] =
-          pack[i] * Gate<Real>(deviation_of<T>(pack[i], origin[p], mean[p]), sharpness[p]).value;
-    }
-    share.store(params.result.as<T>(), step, result);
-  }
+  do {
+    share.finish_loading();
+    share.write(
+        [&](int p, Real x) { return x * Gate<Real>(centre[p].deviation(x), sharpness[p]).value; });
+  } while (share.next_round());
 }
 
-template <typename T, bool kChannelsLast>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    simam_backward_kernel(SimamParams params, Tiling tiling, Phase phase) {
+template <typename T, Packing kPacking>
+__global__ void __launch_bounds__(kResidentThreads, kBlocksThatFit<T, kPacking>)
+    simam_backward_kernel(Launch<T, 2> launch) {
   using Real = RealOf<T>;
-  const Share<T, kChannelsLast> share(params.input, tiling);
-  constexpr int kWidth = share.kWidth, kPlanes = share.kPlanes;
-  const int stash_size = tiling.steps * blockDim.x;
-  Pack<T>*inputs = shared_memory<Pack<T>>() + threadIdx.x, *grads = inputs + stash_size;
-  Real* exchange = reinterpret_cast<Real*>(shared_memory<Pack<T>>() + 2 * stash_size);
-
-  const T *x = params.input.as<T>(), *dy = params.grad_output.as<T>();
-  Real origin[kPlanes], pull_sum[kPlanes] = {}, pull_moment[kPlanes] = {};
-  PlaneStats<Real> stats[kPlanes] = {};
-  share.start_loading(x, inputs);
-  share.start_loading(dy, grads);
-  __pipeline_commit();
-  share.load_origins(x, origin);
+  constexpr int kPlanes = kPlanesPerPack<T, kPacking>;
+  using Sums = Pulls<Real, kPlanes>;
+  const Seat seat = Seat::of(launch.tiling, launch.phase == Phase::apply);
+  Share<T, kPacking, 2> share(launch.tensors, launch.tiling, seat);
+  Real origin[kPlanes], sharpness[kPlanes];
+  Centre<T> centre[kPlanes];
+  share.start_loading();
+  share.load_origins(origin);
 #pragma unroll
   for (int p = 0; p < kPlanes; ++p) {
-    if (p < share.planes) stats[p] = static_cast<PlaneStats<Real>*>(params.stats)[share.plane + p];
+    const auto stats = share.exists ? launch.stats[share.first_plane + p] : PlaneStats<Real>{};
+    centre[p] = Centre<T>::at(origin[p], stats.mean), sharpness[p] = stats.sharpness;
   }
-  share.load_partial(x, inputs, origin[0]);
-  share.load_partial(dy, grads, 0);
-  if (phase == Phase::apply) share.load_totals(tiling, pull_sum, pull_moment);
-  if (tiling.cluster > 1) sync_cluster();
-  __pipeline_wait_prior(0);
 
-  if (phase != Phase::apply) {
-    for (int step = 0; step < share.steps; ++step) {
-      const Pack<T> value = inputs[step * blockDim.x], grad = grads[step * blockDim.x];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const int p = i % kPlanes;
-        const Real deviation = deviation_of<T>(value[i], origin[p], stats[p].mean);
-        const Gate<Real> gate(deviation, stats[p].sharpness);
-        const Real pull = pull_of(value[i], grad[i], deviation, gate);
-        pull_sum[p] += pull;
-        pull_moment[p] += pull * deviation;
-      }
-    }
-    share.sum(pull_sum, tiling, exchange, 0);
-    share.sum(pull_moment, tiling, exchange, 1);
-  }
-  if (phase == Phase::measure) return share.save_sums(tiling, pull_sum, pull_moment);
+  Sums pulls = plane_sums<Sums>(launch, seat, share, [&](Sums& sums) {
+    share.sweep([&](int p, Real x, Real grad) {
+      const Real deviation = centre[p].deviation(x);
+      const Real pull = pull_of(x, grad, deviation, Gate<Real>(deviation, sharpness[p]));
+      sums.sum(p) += pull;
+      sums.moment(p) += pull * deviation;
+    });
+  });
+  if (launch.phase == Phase::measure) return;
 
   StatsGradient<Real> rest[kPlanes];
 #pragma unroll
   for (int p = 0; p < kPlanes; ++p) {
-    rest[p] = StatsGradient<Real>::template from<Real>(pull_sum[p], pull_moment[p],
-                                                       stats[p].sharpness, params.input.pixels());
+    rest[p] = StatsGradient<Real>::template from<Real>(pulls.sum(p), pulls.moment(p), sharpness[p],
+                                                       launch.tensors.pixels);
   }
-  for (int step = 0; step < share.steps; ++step) {
-    const Pack<T> value = inputs[step * blockDim.x], grad = grads[step * blockDim.x];
-    Real result[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const int p = i % kPlanes;
-      const Real deviation = deviation_of<T>(value[i], origin[p], stats[p].mean);
-      const Gate<Real> gate(deviation, stats[p].sharpness);
-      const Real pull = pull_of(value[i], grad[i], deviation, gate);
-      result[i] =
-          rest[p].added_to(direct_gradient(grad[i], pull, stats[p].sharpness, gate), deviation);
-    }
-    share.store(params.result.as<T>(), step, result);
-  }
+  do {
+    share.finish_loading();
+    share.write([&](int p, Real x, Real grad) {
+      const Real deviation = centre[p].deviation(x);
+      const Gate<Real> gate(deviation, sharpness[p]);
+      const Real pull = pull_of(x, grad, deviation, gate);
+      return rest[p].added_to(direct_gradient(grad, pull, sharpness[p], gate), deviation);
+    });
+  } while (share.next_round());
 }
 
-// A block per plane. In the forward pass, the spread between the pieces joins that within them.
-template <typename Real>
-__global__ void __launch_bounds__(kMergeThreads, 2)
-    simam_merge_kernel(PieceSums<Real>* all_sums, int64_t pieces, int64_t pixels, bool forward) {
-  PieceSums<Real>* sums = all_sums + blockIdx.x * pieces;
-  const Team block{kMergeThreads, 1};
-  double first[1] = {}, second[1] = {};
-  for (int64_t i = threadIdx.x; i < pieces; i += kMergeThreads) first[0] += sums[i].first;
-  team_sum(first, block, shared_memory<double>());
-  for (int64_t i = threadIdx.x; i < pieces; i += kMergeThreads) {
-    second[0] += sums[i].second;
-    if (!forward || sums[i].count == 0) continue;
-    const double gap = double(sums[i].first) / sums[i].count - first[0] / double(pixels);
-    second[0] += gap * gap * sums[i].count;
-  }
-  team_sum(second, block, shared_memory<double>());
-  if (threadIdx.x == 0) sums[0] = {Real(first[0]), Real(second[0]), Real(pixels)};
+std::atomic<bool>& clusters_allowed() {
+  constexpr int kMaxDevices = 128;  // torch numbers devices with a signed byte.
+  static std::atomic<bool> by_device[kMaxDevices];
+  return by_device[current_device()];
 }
 
-template <typename T, bool kChannelsLast>
-void run(const SimamParams& params, Context& context) {
+template <typename Sums, typename T, int kInputs>
+void run(void (*kernel)(Launch<T, kInputs>), int pack_width, const SimamParams& params,
+         Context& context) {
   using Real = RealOf<T>;
-  constexpr int kWidth = kPackWidth<T>;
   const Map& map = params.input;
-  const bool forward = params.grad_output.data == nullptr;
-  const int64_t planes = map.batch * map.channels, bytes_per_pack = forward ? 16 : 32;
-  const auto kernel =
-      forward ? simam_forward_kernel<T, kChannelsLast> : simam_backward_kernel<T, kChannelsLast>;
-  const int64_t skew = map.pixels() % kWidth ? kWidth - 1 : 0;
-  const int64_t rows = kChannelsLast ? map.pixels() : ceil_div(map.pixels() + skew, kWidth);
-  const int64_t packs_per_row = kChannelsLast ? ceil_div(map.channels, kWidth) : 1;
-  // Whole 128-byte lines where there are any: memory serves part of a line no faster.
-  const int columns = next_power_of_two(packs_per_row, 8), least_rows = kChannelsLast ? 1 : 8;
-  // Enough packs a thread to pay for its share of the sums.
-  const int wanted_steps = kChannelsLast || rows > 256 ? 384 / bytes_per_pack : 6;
-
-  Tiling tiling{};
-  Grid grid{};
-  const auto tile = [&](int64_t piece_rows, int cluster) {
-    const int64_t wanted_rows =
-        larger(ceil_div(piece_rows, wanted_steps), smaller<int64_t>(rows / 2, least_rows));
-    const int size =
-        next_power_of_two(cluster > 1 ? larger<int64_t>(wanted_rows, 128 / columns) : wanted_rows,
-                          kMaxThreads / columns);
-    tiling.team = {size * columns, columns};
-    tiling.team_bits = std::countr_zero(unsigned(size * columns));
-    tiling.column_bits = std::countr_zero(unsigned(columns));
-    tiling.cluster = grid.cluster = cluster;
-    tiling.steps = int(ceil_div(piece_rows, size));
-    tiling.slabs_per_image = ceil_div(packs_per_row, columns);
-    tiling.images = kChannelsLast ? map.batch : planes;
-    tiling.pieces = larger<int64_t>(ceil_div(rows, int64_t{size} * tiling.steps), cluster);
-    grid.threads = larger(tiling.team.size, 64);
-    grid.blocks = ceil_div(tiling.images * tiling.slabs_per_image * tiling.pieces,
-                           grid.threads / tiling.team.size);
-    constexpr int kPlanes = kChannelsLast ? kWidth : 1;
-    const int64_t sums =
-        tiling.team.exchange_size(grid.threads, kPlanes) + 2 * cluster * columns * kPlanes;
-    grid.shared_bytes = tiling.steps * bytes_per_pack * grid.threads + sums * int64_t{sizeof(Real)};
+  const Workload work{.channels_last = map.channels_last,
+                      .images = map.channels_last ? map.batch : map.batch * map.channels,
+                      .rows = map.channels_last ? map.pixels() : map.pixels() / pack_width,
+                      .image_packs = map.channels_last ? map.channels / pack_width : 1,
+                      .pack_bytes = pack_width * int{sizeof(T)},
+                      .inputs = kInputs,
+                      .sums = Sums::kCount,
+                      .sums_at_once = Sums::kAtOnce,
+                      .sum_bytes = sizeof(Real)};
+  Tensors<T, kInputs> tensors{.inputs = {map.as<T>()},
+                              .result = params.result.as<T>(),
+                              .channels = map.channels,
+                              .pixels = map.pixels()};
+  if constexpr (kInputs == 2) tensors.inputs[1] = params.grad_output.as<T>();
+  const auto start = [&](const Plan& plan, Phase phase, Real* piece_sums) {
+    launch(kernel, plan.grid, context,
+           Launch<T, kInputs>{.tensors = tensors,
+                              .tiling = plan.tiling,
+                              .phase = phase,
+                              .piece_sums = piece_sums,
+                              .stats = static_cast<PlaneStats<Real>*>(params.stats),
+                              .e_lambda = Real(params.e_lambda)});
   };
 
-  // Pieces small enough for two blocks to share a multiprocessor, so that one's loads overlap the
-  // other's arithmetic.
-  const int64_t bytes = rows * columns * bytes_per_pack, limit = shared_memory_limit();
-  const int64_t wanted_blocks = ceil_div(bytes, limit * 48 / 100);
-  const int cluster =
-      wanted_blocks > 1 ? next_power_of_two(wanted_blocks, largest_cluster(kernel)) : 1;
-  if (bytes <= cluster * limit) {
-    tile(ceil_div(rows, cluster), cluster);
-    if (grid.shared_bytes <= limit)
-      return launch(kernel, grid, context, params, tiling, Phase::whole);
-  }
+  const auto on_chip = plan_on_chip(work, [&](const Grid& grid) {
+    return clusters_allowed() && can_launch_clusters(kernel, grid);
+  });
+  if (on_chip) return start(*on_chip, Phase::whole, nullptr);
 
-  tile(smaller<int64_t>(rows, 24 * 1024 / bytes_per_pack / columns * 2), 1);
-  auto* sums = context.scratch<PieceSums<Real>>(planes * tiling.pieces);
-  tiling.sums = sums;
-  launch(kernel, grid, context, params, tiling, Phase::measure);
-  launch(simam_merge_kernel<Real>, {planes, kMergeThreads, kMergeThreads / kWarp * sizeof(double)},
-         context, sums, tiling.pieces, map.pixels(), forward);
-  launch(kernel, grid, context, params, tiling, Phase::apply);
+  Plan plan = plan_in_pieces(work);
+  Tiling& tiling = plan.tiling;
+  const int64_t slabs = tiling.end_slab, batch = slabs_per_batch(work, tiling);
+  Real* piece_sums = context.scratch<Real>(batch * tiling.pieces * work.sums * tiling.columns());
+  for (; tiling.first_slab < slabs; tiling.first_slab += batch) {
+    tiling.end_slab = smaller(tiling.first_slab + batch, slabs);
+    plan.grid.blocks = (tiling.end_slab - tiling.first_slab) * tiling.pieces;
+    start(plan, Phase::measure, piece_sums);
+    start(plan, Phase::apply, piece_sums);
+  }
+}
+
+template <typename T, Packing kPacking>
+void run_either_pass(const SimamParams& params, Context& context) {
+  constexpr int kPlanes = kPlanesPerPack<T, kPacking>, kWidth = kElementsPerPack<T, kPacking>;
+  if (params.grad_output.data) {
+    run<Pulls<RealOf<T>, kPlanes>>(simam_backward_kernel<T, kPacking>, kWidth, params, context);
+  } else {
+    run<Moments<RealOf<T>, kPlanes>>(simam_forward_kernel<T, kPacking>, kWidth, params, context);
+  }
 }
 
 }  // namespace
+
+void allow_clusters(bool allowed) { clusters_allowed() = allowed; }
 
 template <>
 void simam<Target::cuda>(const SimamParams& params, Context& context) {
   with_dtype(params.input.dtype, [&](auto element) {
     using T = decltype(element);
-    params.input.channels_last ? run<T, true>(params, context) : run<T, false>(params, context);
+    if (!params.input.channels_last) return run_either_pass<T, Packing::pixels>(params, context);
+    if constexpr (!std::is_same_v<T, double>) {  // Two to a pack are not worth more kernels.
+      if (params.input.channels % kPackWidth<T> == 0) {
+        return run_either_pass<T, Packing::channels>(params, context);
+      }
+    }
+    run_either_pass<T, Packing::one_channel>(params, context);
   });
 }
 
