@@ -1,7 +1,7 @@
 """Every detector against its baseline: inference, and a training step without the optimiser."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from benchmarks.harness import OURS, Case, Contender, Results, close_to
 from benchmarks.scenes import make_scene
 from fracconv import dynamic_k_assign, use_reference
+
+if TYPE_CHECKING:
+    from detectors.models.one_stage import OneStageDetector
 
 # Each model, and what it races: names in the zoo, with options.
 RIVALS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
@@ -22,6 +25,8 @@ RIVALS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     "st-faster-rcnn": {"baseline": ("faster-rcnn-vgg16", {})},
 }
 CLASSES, BOXES = 6, 5
+# At inference this many predictions an image go into NMS, and the best few are compared.
+CANDIDATES, COMPARED = 300, 10
 
 
 def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Case]:
@@ -69,6 +74,7 @@ def _heads(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
 def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -> Case:
     # Imported here, since the operators' benchmarks run without the detectors extra.
     from detectors.inference.predictor import for_inference
+    from detectors.models.one_stage import OneStageDetector
     from detectors.registry import create_model
     from detectors.support.hardware import reuse_freed_memory, use_own_convolutions
 
@@ -85,7 +91,10 @@ def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -
 
     def built(name: str, options: dict[str, Any], plain: bool = False) -> nn.Module:
         model = create_model(name, CLASSES, **options)
-        model = model if training else for_inference(model)
+        if not training:
+            if isinstance(model, OneStageDetector):
+                _make_it_find_boxes(model.to(device), images)
+            model = for_inference(model)
         if not plain:
             use_own_convolutions(model, device)
         return model
@@ -100,7 +109,7 @@ def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -
             ):
                 output = model(images, truth if training else None)
             if not training:
-                return [found["scores"].sum() for found in output]
+                return [found["scores"][:COMPARED] for found in output]
             total = torch.stack(list(output.values())).sum()
             total.backward()
             model.zero_grad()
@@ -136,4 +145,16 @@ def _case(name: str, training: bool, device: torch.device, dtype: torch.dtype) -
         contenders = [Contender(OURS, runner(model), capturable=False)]
         contenders.append(rival("torchvision", runner(peer, shifted)))
     mode = "training step" if training else "inference"
-    return Case("zoo", f"{name}, {batch} x {size}²", mode, contenders, close_to(0.05))
+    # An untrained network magnifies the rounding of half precision, and of a GPU's TF32.
+    tolerance = 0.3 if not training and (on_gpu or dtype != torch.float32) else 0.05
+    return Case("zoo", f"{name}, {batch} x {size}²", mode, contenders, close_to(tolerance))
+
+
+@torch.no_grad()
+def _make_it_find_boxes(model: "OneStageDetector", images: Tensor) -> None:
+    """Untrained, its signal dies out and no score passes the threshold, which leaves NMS idle."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    scores = model.train().candidates(images)[1].amax(2).flatten()
+    model.min_score = float(scores.topk(CANDIDATES * len(images)).values[-1])
