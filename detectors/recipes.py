@@ -63,7 +63,8 @@ _SGD = Recipe(
     augmentation=_PLAIN,
 )
 
-YOLOX = replace(
+# A paper trains its baseline as it trains its own model, so each recipe below serves both.
+SAF_YOLOX = replace(
     _SGD,
     lr=1e-2,
     momentum=0.937,
@@ -83,9 +84,8 @@ YOLOX = replace(
         rotation=10,
         shear=2,
     ),
+    options={"rule": "mmdet", "spatial": "per_channel", "min_field": 1},
 )
-SAF_YOLOX = replace(YOLOX, options={"rule": "mmdet", "spatial": "per_channel", "min_field": 1})
-
 MS_YOLOV3 = replace(
     _SGD,
     lr=1e-3,

@@ -1,8 +1,8 @@
-"""The models by name."""
+"""The models by name: each baseline, and what a paper changes in it."""
 
 import inspect
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from detectors import recipes
 from detectors.errors import UserError, one_of
 from detectors.models.detector import Detector
-from detectors.models.rcnn.pyramid import AttentionRcnn
-from detectors.models.rcnn.single_map import SwinRcnn
+from detectors.models.rcnn.pyramid import PyramidRcnn
+from detectors.models.rcnn.single_map import SingleMapRcnn
 from detectors.models.yolov3.model import Yolov3
+from detectors.models.yolox.fields import DEFAULT_FIELDS
 from detectors.models.yolox.model import BASE_WIDTHS, Yolox
 from detectors.recipes import Recipe
 
@@ -25,60 +26,62 @@ class Entry:
     paper_recipe: Recipe
     default_recipe: Recipe = field(default_factory=Recipe)
 
+    def variant(self, paper: str, **changes: Any) -> "Entry":
+        """It trains by its baseline's recipes, so that nothing but `changes` tells them apart."""
+        return replace(self, presets=self.presets | changes, paper=paper)
 
-_PLAIN_YOLOX = {"enhance": False, "fields": None, "prefilter": None, "m": 10}
-_SPP = {"spp": True, "loss": "ultralytics", "box_loss": "giou"}
-_YOLOX = "Ge et al., arXiv:2107.08430"
-_SAF_YOLOX = "Luo, Li and He, doi:10.19734/j.issn.1001-3695.2023.10.0558"
-_YOLOV3 = "Redmon and Farhadi, arXiv:1804.02767"
-_FASTER_RCNN = "Ren et al., arXiv:1506.01497"
+
+def _yolox(size: str) -> Entry:
+    return Entry(Yolox, {"size": size}, "Ge et al., arXiv:2107.08430", recipes.SAF_YOLOX)
+
+
+def _saf_yolox(size: str) -> Entry:
+    return _yolox(size).variant(
+        "Luo, Li and He, doi:10.19734/j.issn.1001-3695.2023.10.0558",
+        enhance=True,
+        fields=DEFAULT_FIELDS,
+        prefilter=1 / 3,
+        m="dynamic",
+    )
+
+
+_REDMON = "Redmon and Farhadi, arXiv:1804.02767"
+_REN = "Ren et al., arXiv:1506.01497"
+_YOLOV3 = Entry(Yolov3, {}, _REDMON, recipes.MS_YOLOV3)
+_YOLOV3_SPP = Entry(
+    Yolov3, {"spp": True, "loss": "ultralytics", "box_loss": "giou"}, _REDMON, recipes.YOLOV3_SPP
+)
+_RCNN_R50 = Entry(PyramidRcnn, {}, _REN, recipes.ATTENTION_RCNN, recipes.FINE_TUNING)
+_RCNN_VGG16 = Entry(SingleMapRcnn, {}, _REN, recipes.SWIN_RCNN, recipes.FINE_TUNING)
 
 MODELS = {
-    **{
-        f"yolox-{size}": Entry(Yolox, {"size": size, **_PLAIN_YOLOX}, _YOLOX, recipes.YOLOX)
-        for size in BASE_WIDTHS
-    },
-    **{
-        f"saf-yolox-{size}": Entry(Yolox, {"size": size}, _SAF_YOLOX, recipes.SAF_YOLOX)
-        for size in BASE_WIDTHS
-    },
-    "yolov3": Entry(Yolov3, {}, _YOLOV3, recipes.MS_YOLOV3),
-    "ms-yolov3": Entry(
-        Yolov3,
-        {"scales": 4, "upsample": "bilinear", "fusion": "dca", "box_loss": "giou"},
+    **{f"yolox-{size}": _yolox(size) for size in BASE_WIDTHS},
+    **{f"saf-yolox-{size}": _saf_yolox(size) for size in BASE_WIDTHS},
+    "yolov3": _YOLOV3,
+    "ms-yolov3": _YOLOV3.variant(
         "Pan, Duan and Luo: ship detection with multi-scale DCA fusion",
-        recipes.MS_YOLOV3,
+        scales=4,
+        upsample="bilinear",
+        fusion="dca",
+        box_loss="giou",
     ),
-    "yolov3-spp": Entry(Yolov3, _SPP, _YOLOV3, recipes.YOLOV3_SPP),
-    "yolov3-spp-simam": Entry(
-        Yolov3,
-        {**_SPP, "simam": "heads", "dilate": "stem", "generations": 1000},
+    "yolov3-spp": _YOLOV3_SPP,
+    "yolov3-spp-simam": _YOLOV3_SPP.variant(
         "Zhang, Deng, Luo, Kong and Xia: small objects in remote sensing images",
-        recipes.YOLOV3_SPP,
+        simam="heads",
+        dilate="stem",
+        generations=1000,
     ),
-    "faster-rcnn-r50": Entry(
-        AttentionRcnn,
-        {"gc_stages": (), "neck": "fpn", "loc_loss": "smooth_l1"},
-        _FASTER_RCNN,
-        recipes.ATTENTION_RCNN,
-        recipes.FINE_TUNING,
-    ),
-    "attention-faster-rcnn": Entry(
-        AttentionRcnn,
-        {},
+    "faster-rcnn-r50": _RCNN_R50,
+    "attention-faster-rcnn": _RCNN_R50.variant(
         "Liang, Feng and Xu: small water-surface objects by self-attention fusion",
-        recipes.ATTENTION_RCNN,
-        recipes.FINE_TUNING,
+        gc_stages=(3, 4, 5),
+        neck="structured",
+        loc_loss="balanced_l1",
     ),
-    "faster-rcnn-vgg16": Entry(
-        SwinRcnn, {"backbone": "vgg16"}, _FASTER_RCNN, recipes.SWIN_RCNN, recipes.FINE_TUNING
-    ),
-    "st-faster-rcnn": Entry(
-        SwinRcnn,
-        {},
-        "Wang, Ji and Du: water columns at sea impact points",
-        recipes.SWIN_RCNN,
-        recipes.FINE_TUNING,
+    "faster-rcnn-vgg16": _RCNN_VGG16,
+    "st-faster-rcnn": _RCNN_VGG16.variant(
+        "Wang, Ji and Du: water columns at sea impact points", backbone="swin_t"
     ),
 }
 

@@ -17,7 +17,7 @@ def shape_iou(sizes: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return overlap
 
 
-def usable(sizes: np.ndarray) -> np.ndarray:
+def usable_sizes(sizes: np.ndarray) -> np.ndarray:
     """The (n, 2) sizes with both sides over 2 pixels, in an order that is not the files'."""
     sizes = sizes[(sizes > 2).all(1)].astype(np.float64)
     sizes = sizes[np.lexsort(sizes.T)]
@@ -25,21 +25,21 @@ def usable(sizes: np.ndarray) -> np.ndarray:
 
 
 def count_distinct(sizes: np.ndarray) -> int:
-    return len(np.unique(usable(sizes), axis=0))
+    return len(np.unique(usable_sizes(sizes), axis=0))
 
 
 distinct = count_distinct
 
 
-def by_area(sizes: np.ndarray) -> np.ndarray:
+def sort_by_area(sizes: np.ndarray) -> np.ndarray:
     return sizes[np.argsort(sizes.prod(1), kind="stable")]
 
 
 def k_means(sizes: np.ndarray, k: int, seed: int = 0) -> np.ndarray:
     """(k, 2) centres, sorted by area."""
-    if count_distinct(sizes) < k:
-        raise UserError(f"{k} clusters need {k} distinct box sizes; there are {count_distinct(sizes)}")
-    sizes, random = usable(sizes), np.random.default_rng(seed)
+    if (distinct := count_distinct(sizes)) < k:
+        raise UserError(f"{k} clusters need {k} distinct box sizes; there are {distinct}")
+    sizes, random = usable_sizes(sizes), np.random.default_rng(seed)
     centres = sizes[[random.integers(len(sizes))]]
     while len(centres) < k:
         weights = (1 - shape_iou(sizes, centres).max(0)) ** 2
@@ -54,7 +54,7 @@ def k_means(sizes: np.ndarray, k: int, seed: int = 0) -> np.ndarray:
         for cluster in range(k):
             members = sizes[nearest == cluster]
             centres[cluster] = members.mean(0) if len(members) else sizes[overlap.max(0).argmin()]
-    return by_area(centres)
+    return sort_by_area(centres)
 
 
 def fitness(sizes: np.ndarray, anchors: np.ndarray) -> float:
@@ -64,7 +64,7 @@ def fitness(sizes: np.ndarray, anchors: np.ndarray) -> float:
 
 def evolve(sizes: np.ndarray, anchors: np.ndarray, generations: int, seed: int = 0) -> np.ndarray:
     """Mutates the anchors at random, and keeps each change that fits the boxes better."""
-    sizes, random = usable(sizes), np.random.default_rng(seed)
+    sizes, random = usable_sizes(sizes), np.random.default_rng(seed)
     best = fitness(sizes, anchors)
     for _ in range(generations):
         noise = 0.1 * random.random() * random.standard_normal(anchors.shape)
@@ -72,4 +72,4 @@ def evolve(sizes: np.ndarray, anchors: np.ndarray, generations: int, seed: int =
         mutant = np.maximum(anchors * factors, 2)
         if (score := fitness(sizes, mutant)) > best:
             anchors, best = mutant, score
-    return by_area(anchors)
+    return sort_by_area(anchors)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from detectors.data.geometry import GREY
 from detectors.data.images import Rendering
 from detectors.errors import UserError, integer_in
+from detectors.support.torch_internals import assert_on_device
 
 Boxes = dict[str, Tensor]
 State = dict[str, Tensor]
@@ -51,21 +52,24 @@ class Detector(nn.Module):
             return self.detect(images)
         if targets is None or len(targets) != len(images):
             raise UserError("training needs one target for each image; to detect, call .eval()")
-        labels = torch.cat([target["labels"] for target in targets])
-        if ((labels < 0) | (labels >= self.num_classes)).any():
-            raise UserError(
-                f"labels must run from 0 to {self.num_classes - 1}; "
-                f"got {int(labels.min())} to {int(labels.max())}"
-            )
+        self._check_labels(torch.cat([target["labels"] for target in targets]))
         return self.losses(images, targets)
 
-    def padded(self, images: Tensor) -> Tensor:
+    def _check_labels(self, labels: Tensor) -> None:
+        known = ((labels >= 0) & (labels < self.num_classes)).all()
+        rule = f"labels must run from 0 to {self.num_classes - 1}"
+        if not labels.is_cpu:
+            assert_on_device(known, rule)  # As cross_entropy does: reading it would stall a GPU.
+        elif not known:
+            raise UserError(f"{rule}; got {int(labels.min())} to {int(labels.max())}")
+
+    def pad_to_stride(self, images: Tensor) -> Tensor:
         # Arithmetic on the shape, not a branch on it, so that an exported model pads too.
         below, right = (
             (side + self.stride - 1) // self.stride * self.stride - side
             for side in images.shape[2:]
         )
-        traced = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        traced = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined]
         if not traced and below == right == 0:
             return images
         return nn.functional.pad(images, (0, right, 0, below), value=GREY / 255)

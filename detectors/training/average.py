@@ -2,9 +2,8 @@
 
 import copy
 
-import torch
-
 from detectors.models.detector import Detector
+from detectors.support.torch_internals import copy_each, lerp_each
 
 
 class Average:
@@ -21,6 +20,6 @@ class Average:
 
     def update(self, memory: float) -> None:
         """`memory` is about how many steps the average spans."""
-        torch._foreach_lerp_(self._blended[0], self._blended[1], 1 / max(memory, 1))
+        lerp_each(self._blended[0], self._blended[1], 1 / max(memory, 1))
         if self._copied[0]:
-            torch._foreach_copy_(self._copied[0], self._copied[1])
+            copy_each(self._copied[0], self._copied[1])

@@ -3,14 +3,19 @@ import math
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.ops import generalized_box_iou
 
 from detectors import create_model
 from detectors.errors import UserError
+from detectors.models.boxes import paired_giou, to_corners
 from detectors.models.yolov3.dca import DcaFusion, cell_labels
-from detectors.models.yolov3.losses import darknet_losses, match, ultralytics_losses
+from detectors.models.yolov3.losses import darknet_losses, pair_with_anchors, ultralytics_losses
 from detectors.training.average import Average
 from fracconv import FracConv2d, SimAM
+from tests.zoo.parts import PARTS_OFF
 from tests.zoo.support import parameter_count, target
 
 LN2 = math.log(2)
@@ -27,6 +32,7 @@ def on_meta(name, **options):
         ("yolov3", {}, 61_949_149),
         ("yolov3-spp", {}, 62_998_749),
         ("yolov3-spp-simam", {}, 62_998_749),
+        ("ms-yolov3", PARTS_OFF["ms-yolov3"], 61_949_149),
         ("ms-yolov3", {"fusion": "concat"}, 62_241_372),
         ("ms-yolov3", {}, 62_242_716),
     ],
@@ -36,11 +42,14 @@ def test_the_published_parameter_counts(name, options, parameters):
     assert (parameter_count(model), parameter_count(model.backbone)) == (parameters, 40_584_928)
 
 
-@pytest.mark.parametrize(("name", "gigaflops"), [("yolov3", 65.86), ("yolov3-spp", 66.22)])
-def test_the_published_cost_at_416(name, gigaflops):
+@pytest.mark.parametrize(("name", "gigaflops"), [("ms-yolov3", 65.86), ("yolov3-spp-simam", 66.22)])
+def test_with_its_parts_off_it_has_the_layers_and_the_cost_of_darknets_model(name, gigaflops):
+    model = on_meta(name, **PARTS_OFF[name])
+    assert not any(isinstance(m, FracConv2d | SimAM | DcaFusion) for m in model.modules())
+    assert model.upsample[0].mode == "nearest"
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        on_meta(name).to_empty(device="cpu").eval().levels(torch.zeros(1, 3, 32, 32))
-    assert counter.get_total_flops() * 13**2 / 1e9 == pytest.approx(gigaflops, abs=0.005)
+        model.eval().levels(torch.zeros(1, 3, 416, 416, device="meta"))
+    assert counter.get_total_flops() / 1e9 == pytest.approx(gigaflops, abs=0.005)
 
 
 @pytest.mark.parametrize(
@@ -100,20 +109,20 @@ def one_level(rows, min_iou):
     levels, anchors = [torch.zeros(1, 3, 2, 2, 7)], torch.tensor([[16.0, 16], [32, 32], [128, 128]])
     model = create_model("yolov3", 2, width=1 / 32, anchors=anchors.repeat(3, 1))
     truth = {key: value[None] for key, value in target(*rows).items()}
-    pairs = match(levels, [32], anchors, truth["boxes"], truth["labels"], min_iou)
-    return levels, model.decode(levels[0][..., :4], level=2).flatten(1, 3), pairs, truth["boxes"]
+    pairs = pair_with_anchors(levels, [32], anchors, truth["boxes"], truth["labels"], min_iou)
+    return levels, model.decode(levels[0][..., :4], level=2).flatten(1, 3), pairs
 
 
 def test_darknets_loss_by_hand():
     # Both boxes want anchor 1 at row 0, column 1. The second is smaller, and fits it exactly.
-    levels, decoded, pairs, boxes = one_level([(0, 30, 0, 66, 32), (1, 32, 0, 64, 32)], 1)
-    assert pairs.index.tolist() == [5, 5]
-    losses = darknet_losses(levels, decoded, pairs, boxes, 64 * 64, "mse")
+    levels, decoded, pairs = one_level([(0, 30, 0, 66, 32), (1, 32, 0, 64, 32)], 1)
+    assert pairs.index[pairs.positive].tolist() == [5, 5]
+    losses = darknet_losses(levels, decoded, pairs, 64 * 64, "mse")
     expected = {"box": 2 * LN2 * (2 - 1 / 4), "objectness": 12 * LN2, "class": 2 * LN2}
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected)
     # Another prediction that overlaps a box well is not taught as background.
-    decoded[0, 0] = boxes[0, 0]
-    losses = darknet_losses(levels, decoded, pairs, boxes, 64 * 64, "giou")
+    decoded[0, 0] = pairs.boxes[0, 0, 0]
+    losses = darknet_losses(levels, decoded, pairs, 64 * 64, "giou")
     assert (losses["objectness"].item(), losses["box"].item()) == pytest.approx(
         (11 * LN2, 0), abs=1e-5
     )
@@ -121,13 +130,21 @@ def test_darknets_loss_by_hand():
 
 def test_ultralytics_loss_by_hand():
     # Shape IoUs are 1/4, 1 and 1/16, so the first two anchors count, with GIoUs of 1/4 and 1.
-    levels, decoded, pairs, _ = one_level([(1, 0, 32, 32, 64)], 0.2)
-    assert pairs.index.tolist() == [2, 6]
+    levels, decoded, pairs = one_level([(1, 0, 32, 32, 64)], 0.2)
+    assert pairs.index[pairs.positive].tolist() == [2, 6]
     levels[0][..., 4] = 1
     losses = ultralytics_losses(levels, decoded, pairs, "giou")
     objectness = 64.3 * (math.log(1 + math.e) - 1.25 / 12)
     expected = {"box": 3.54 * 0.375, "objectness": objectness, "class": 37.4 * 2 / 80 * LN2}
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected)
+
+
+@given(seed=st.integers(0, 2**31))
+def test_giou_is_torchvisions(seed):
+    centres, sizes = 50 * torch.rand(2, 9, 2, generator=torch.Generator().manual_seed(seed))
+    boxes = to_corners(centres, sizes + 1)
+    found = paired_giou(boxes[:5, None], boxes[5:])
+    torch.testing.assert_close(found, generalized_box_iou(boxes[:5], boxes[5:]))
 
 
 def test_a_cell_takes_the_smallest_box_over_it():
@@ -192,6 +209,18 @@ def test_dca_is_concatenation_without_strength_or_objects_and_survives_nan():
         solved(x / 0, y, labels, 2),
     ):
         assert torch.equal(layer(x, y), torch.cat([y, x], 1))
+
+
+def test_dca_is_solved_every_tenth_step_also_after_loading(monkeypatch):
+    batch, solved_at = labelled_maps(2), []
+    monkeypatch.setattr(DcaFusion, "refresh", lambda layer: solved_at.append(int(layer.steps)))
+    first, second = (DcaFusion(6, 5, 2).double() for _ in range(2))
+    for _ in range(13):
+        first(*batch)
+    second.load_state_dict(first.state_dict())
+    for _ in range(18):
+        second(*batch)
+    assert solved_at == [10, 20, 30]
 
 
 def test_the_weight_average_copies_dcas_buffers():

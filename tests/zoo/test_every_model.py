@@ -11,6 +11,9 @@ from detectors import checkpoint, create_model, list_models, load
 from detectors.data.demo import write_scenes
 from detectors.errors import UserError
 from detectors.inference.predictor import for_inference
+from detectors.registry import all_options, entry
+from detectors.training.settings import Settings
+from tests.zoo.parts import BASELINES, PARTS_OFF
 from tests.zoo.support import run, small_flags, small_options, target
 
 # One size of each YOLOX is enough here.
@@ -69,35 +72,17 @@ def test_detections_survive_a_checkpoint_and_folding(name, tmp_path):
     assert (found["scores"].diff() <= 0).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "baseline", "off"),
-    [
-        (
-            "saf-yolox-nano",
-            "yolox-nano",
-            {"enhance": False, "fields": None, "prefilter": None, "m": 10},
-        ),
-        (
-            "ms-yolov3",
-            "yolov3",
-            {"scales": 3, "upsample": "nearest", "fusion": "concat", "box_loss": "mse"},
-        ),
-        ("yolov3-spp-simam", "yolov3-spp", {"simam": None, "dilate": None}),
-        (
-            "attention-faster-rcnn",
-            "faster-rcnn-r50",
-            {"gc_stages": [], "neck": "fpn", "loc_loss": "smooth_l1"},
-        ),
-        ("st-faster-rcnn", "faster-rcnn-vgg16", {"backbone": "vgg16"}),
-    ],
-)
-@torch.no_grad()
-def test_with_its_options_off_a_model_is_its_baseline(name, baseline, off):
-    images, results = torch.rand(2, 3, 64, 96), []
-    for model, options in ((name, off), (baseline, {})):
-        model = small_model(model, **options)
-        results.append((model.state_dict(), model(images, TARGETS), settled(model, images)(images)))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+@pytest.mark.parametrize("name", BASELINES)
+def test_with_its_parts_off_a_model_is_built_and_trained_as_its_baseline(name, recipe):
+    """Each family's own tests hold that model to an outside one."""
+
+    def plan(name, options):
+        chosen = Settings(name, recipe=recipe).chosen_recipe()
+        return entry(name).network, all_options(name, chosen.options | options), chosen
+
+    assert plan(name, PARTS_OFF[name]) == plan(BASELINES[name], {})
+    assert plan(name, {}) != plan(BASELINES[name], {})
 
 
 @pytest.mark.parametrize(
@@ -135,7 +120,8 @@ def test_every_command_works(name, tmp_path, capsys):
     assert run("train", data, "--out", tmp_path, "--epochs=1", "--recipe=paper", *flags) is None
     weights = tmp_path / "last.safetensors"
     assert run("eval", weights, data, "--json") is None
-    assert 0 <= json.loads(capsys.readouterr().out)["ap"] <= 1
+    scores = json.loads(capsys.readouterr().out)
+    assert (scores["images"], list(scores["per_class"])) == (1, ["cargo", "boat"])
     assert (
         run("predict", weights, data / "images/val", "--out", tmp_path / "p", "--tile=128") is None
     )

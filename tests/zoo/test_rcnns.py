@@ -1,7 +1,11 @@
+import functools
+
 import pytest
 import timm
 import torch
 import torchvision
+from torchvision.models.detection import FasterRCNN, fasterrcnn_resnet50_fpn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from detectors import create_model
 from detectors.errors import UserError
@@ -12,6 +16,7 @@ from detectors.models.rcnn.structured_pyramid import (
     StructuredPyramid,
     WeightedFusion,
 )
+from tests.zoo.parts import PARTS_OFF
 from tests.zoo.support import parameter_count, target
 
 TARGETS = [target((0, 4, 6, 50, 30), (1, 40, 20, 90, 60)), target((1, 10, 10, 40, 44))]
@@ -33,12 +38,30 @@ def test_the_published_parameter_counts():
     assert count("st-faster-rcnn", "backbone.body") == 27_519_354 - 2 * 768
 
 
+def torchvision_on_vgg16(**arguments):
+    backbone = torch.nn.Sequential()
+    backbone.features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])[:-1]
+    backbone.out_channels = 512
+    anchors = AnchorGenerator([(128, 256, 512)], [(0.5, 1, 2)])
+    return FasterRCNN(backbone, rpn_anchor_generator=anchors, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "build"),
+    [
+        (
+            "attention-faster-rcnn",
+            {"loc_loss": "torchvision"},
+            functools.partial(fasterrcnn_resnet50_fpn, weights_backbone=None),
+        ),
+        ("st-faster-rcnn", {}, torchvision_on_vgg16),
+    ],
+)
 @torch.no_grad()
-def test_the_baseline_is_torchvisions_model():
+def test_with_its_parts_off_it_is_torchvisions_model(name, options, build):
     torch.manual_seed(0)
-    ours = create_model("faster-rcnn-r50", 2, loc_loss="torchvision", rois=32, proposals=50)
-    theirs = torchvision.models.detection.fasterrcnn_resnet50_fpn(
-        weights_backbone=None,
+    ours = create_model(name, 2, rois=32, proposals=50, **PARTS_OFF[name] | options)
+    theirs = build(
         num_classes=3,
         min_size=64,
         max_size=96,

@@ -13,6 +13,7 @@ from detectors.models.clustering import evolve, fitness, k_means
 from detectors.models.yolox import model as yolox
 from detectors.models.yolox.enhancement import Enhancement
 from detectors.models.yolox.fields import DEFAULT_FIELDS, fit_fields, share_branches
+from tests.zoo.parts import PARTS_OFF
 from tests.zoo.support import parameter_count, target
 
 
@@ -52,14 +53,14 @@ def test_decoding_by_hand():
 
 @pytest.mark.parametrize("size", ["nano", "tiny"])
 @pytest.mark.parametrize("finishing", [False, True])
-def test_outputs_losses_and_gradients_are_those_of_the_yolox_package(size, finishing):
+def test_with_its_parts_off_it_computes_what_the_yolox_package_does(size, finishing):
     peer = pytest.importorskip("yolox.models")
     torch.manual_seed(0)
     shape = {"width": {"nano": 0.25, "tiny": 0.375}[size], "depthwise": size == "nano"}
     theirs = peer.YoloxModule(peer.YoloPafpn(0.33, **shape), peer.YoloxHead(3, **shape))
     for norm in (m for m in theirs.modules() if isinstance(m, torch.nn.BatchNorm2d)):
         norm.eps, norm.momentum = 1e-3, 0.03
-    ours = create_model(f"yolox-{size}", 3)
+    ours = create_model(name := f"saf-yolox-{size}", 3, **PARTS_OFF[name])
     ours.load_state_dict(theirs.state_dict(), strict=True)
     ours.set_phase(warming_up=False, finishing=finishing)
     theirs.head.use_l1 = finishing
@@ -120,6 +121,18 @@ def test_the_filter_waits_for_warm_up_and_m_follows_the_score(monkeypatch):
         {"rule": "mmdet", "top_m": 10, "keep_fraction": 1},
         {"rule": "mmdet", "top_m": 12, "keep_fraction": 1 / 3},
     ]
+
+
+@pytest.mark.parametrize("rule", ["yolox", "mmdet", "rtmdet"])
+def test_the_loss_has_room_for_every_positive(rule, monkeypatch):
+    # Every prediction is the true box, so it claims all of its m = 7.
+    model, seen = create_model("yolox-nano", 1, m=7, rule=rule), []
+    box = torch.tensor([8.0, 8, 56, 56])
+    monkeypatch.setattr(model, "decode", lambda terms, level: box + 0 * terms)
+    monkeypatch.setattr(yolox, "yolox_losses", lambda *arguments: seen.extend(arguments))
+    model(torch.rand(2, 3, 64, 64), [target((0, *box)), target()])
+    match, most_positives = seen[3:5]
+    assert (match.gt_index >= 0).sum() == most_positives == 7
 
 
 def test_the_papers_small_boxes_give_the_papers_fields():

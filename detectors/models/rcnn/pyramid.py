@@ -14,7 +14,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from detectors.errors import UserError, number_in, one_of
 from detectors.models.rcnn.losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
 from detectors.models.rcnn.structured_pyramid import StructuredPyramid
-from detectors.models.rcnn.two_stage import TwoStageDetector, checked_sizes, from_hub
+from detectors.models.rcnn.two_stage import TwoStageDetector, download_network, parse_anchor_sizes
 
 _WIDTHS = [256, 512, 1024, 2048]
 _HUB_NAME = "resnet50.tv_in1k"
@@ -50,8 +50,10 @@ class _Bottleneck(Bottleneck):  # type: ignore[misc]
         return self.context(super().forward(input))
 
 
-class AttentionRcnn(TwoStageDetector):
-    """With gc_stages=(), neck="fpn" and loc_loss="torchvision" it is torchvision's model.
+class PyramidRcnn(TwoStageDetector):
+    """Faster R-CNN on ResNet-50 and a feature pyramid: torchvision's, but for `loc_loss`.
+
+    `gc_stages`, `neck` and `loc_loss` each add a part of the attention Faster R-CNN.
 
     Args:
         gc_stages: Which of stages 3, 4 and 5 get a context block after each bottleneck.
@@ -64,10 +66,10 @@ class AttentionRcnn(TwoStageDetector):
     def __init__(
         self,
         num_classes: int,
-        gc_stages: Sequence[int] = (3, 4, 5),
+        gc_stages: Sequence[int] = (),
         gc_ratio: int = 16,
-        neck: str = "structured",
-        loc_loss: str = "balanced_l1",
+        neck: str = "fpn",
+        loc_loss: str = "smooth_l1",
         alpha: float = 0.5,
         gamma: float = 1.0,
         norm: str = "frozen",
@@ -93,7 +95,7 @@ class AttentionRcnn(TwoStageDetector):
         backbone = BackboneWithFPN(resnet, outputs, _WIDTHS, 256)
         if one_of("neck", neck, ("structured", "fpn")) == "structured":
             backbone.fpn = StructuredPyramid(_WIDTHS, 256)
-        sizes = [[size] for size in checked_sizes(anchor_sizes, 5)]
+        sizes = [[size] for size in parse_anchor_sizes(anchor_sizes, 5)]
         super().__init__(num_classes, backbone, sizes, rois, proposals)
         one_of("loc_loss", loc_loss, ("balanced_l1", "smooth_l1", "torchvision"))
         alpha, gamma = number_in("alpha", alpha, 0.1, 10), number_in("gamma", gamma, 0.1, 5)
@@ -115,6 +117,6 @@ class AttentionRcnn(TwoStageDetector):
     def load_hub_backbone(self) -> str:
         body = self.backbone.get_submodule("body")
         own = body.state_dict()
-        hub = from_hub(_HUB_NAME).state_dict()
+        hub = download_network(_HUB_NAME).state_dict()
         body.load_state_dict({key: own[key] if ".context." in key else hub[key] for key in own})
         return f"timm/{_HUB_NAME}"

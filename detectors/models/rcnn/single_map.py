@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.vgg import cfgs, make_layers
 
 from detectors.errors import one_of
-from detectors.models.rcnn.two_stage import TwoStageDetector, checked_sizes, from_hub
+from detectors.models.rcnn.two_stage import TwoStageDetector, download_network, parse_anchor_sizes
 
 
 class Vgg16(nn.Module):
@@ -26,7 +26,7 @@ class Vgg16(nn.Module):
         return {"0": self.features(images)}
 
     def load_hub_weights(self) -> None:
-        hub = from_hub(self.hub_name).state_dict()
+        hub = download_network(self.hub_name).state_dict()
         self.load_state_dict({key: hub[key] for key in self.state_dict()})
 
 
@@ -72,20 +72,21 @@ class Swin(nn.Module):
         return {"0": self.fusion(*(norm(stage).permute(0, 3, 1, 2) for norm, stage in pairs))}
 
     def load_hub_weights(self) -> None:
-        self.body.load_state_dict(from_hub(self.hub_name, **self.arguments).state_dict())
+        self.body.load_state_dict(download_network(self.hub_name, **self.arguments).state_dict())
 
 
-class SwinRcnn(TwoStageDetector):
-    """
+class SingleMapRcnn(TwoStageDetector):
+    """The original Faster R-CNN, which finds everything on one map at stride 16.
+
     Args:
-        backbone: "swin_t", or "vgg16" for the original Faster R-CNN.
+        backbone: "vgg16", or "swin_t" for ST-Faster R-CNN.
         fuse: Joins Swin's stage 4 to its stage 3. VGG16 ignores it.
     """
 
     def __init__(
         self,
         num_classes: int,
-        backbone: str = "swin_t",
+        backbone: str = "vgg16",
         fuse: bool = True,
         anchor_sizes: Sequence[float] = (128, 256, 512),
         rois: int = 512,
@@ -94,7 +95,7 @@ class SwinRcnn(TwoStageDetector):
         one_of("fuse", fuse, (True, False))
         is_swin = one_of("backbone", backbone, ("swin_t", "vgg16")) == "swin_t"
         network = Swin(fuse) if is_swin else Vgg16()
-        super().__init__(num_classes, network, [checked_sizes(anchor_sizes)], rois, proposals)
+        super().__init__(num_classes, network, [parse_anchor_sizes(anchor_sizes)], rois, proposals)
 
     @classmethod
     def fit_options(

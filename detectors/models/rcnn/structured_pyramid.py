@@ -58,13 +58,13 @@ class StructuredPyramid(nn.Module):
         nodes["I6"] = nodes["I5"][:, :, ::2, ::2]
         for node, sources in (_ATTENDING | _SUMMING).items():
             like = nodes[sources[0]]
-            inputs = [_resized(nodes[name], int(node[1]) - int(name[1]), like) for name in sources]
+            inputs = [_resize(nodes[name], int(node[1]) - int(name[1]), like) for name in sources]
             nodes[node] = self.convs[node](self.fusions[node](*inputs))
         names = ("0", "1", "2", "3", "pool")
         return OrderedDict((name, nodes[node]) for name, node in zip(names, _SUMMING, strict=True))
 
 
-def _resized(features: Tensor, levels_down: int, like: Tensor) -> Tensor:
+def _resize(features: Tensor, levels_down: int, like: Tensor) -> Tensor:
     if levels_down < 0:
         features = nn.functional.interpolate(features, like.shape[2:])
     # Adaptive pooling would not export on odd maps.

@@ -17,6 +17,7 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import MultiScaleRoIAlign, clip_boxes_to_image
 
 from detectors.errors import UserError, first_line, integer_in, number_in
+from detectors.models.autocast import without_autocast
 from detectors.models.detector import Boxes, Detector, State
 
 ASPECT_RATIOS = (0.5, 1.0, 2.0)
@@ -29,7 +30,7 @@ class _FloatRpnHead(RPNHead):  # type: ignore[misc]
 
 class _FloatPredictor(FastRCNNPredictor):  # type: ignore[misc]
     def forward(self, features: Tensor) -> Any:
-        with torch.autocast(features.device.type, enabled=False):
+        with without_autocast(features):
             return super().forward(features.float())
 
 
@@ -76,7 +77,7 @@ class TwoStageDetector(Detector):
     def _propose(
         self, images: Tensor, targets: list[Boxes] | None = None
     ) -> tuple[dict[str, Tensor], list[Tensor], list[Any], dict[str, Tensor]]:
-        inputs = (self.padded(images) - self.mean) / self.deviation
+        inputs = (self.pad_to_stride(images) - self.mean) / self.deviation
         maps = self.backbone(inputs.contiguous(memory_format=torch.channels_last))
         # Anchors take the maps' dtype, and half precision cannot hold a box.
         maps = {name: features.float() for name, features in maps.items()}
@@ -120,13 +121,13 @@ class TwoStageDetector(Detector):
         return state | {k: own for k, own in self.state_dict().items() if ".box_predictor." in k}
 
 
-def checked_sizes(sizes: Any, count: int | None = None) -> list[float]:
+def parse_anchor_sizes(sizes: Any, count: int | None = None) -> list[float]:
     if not isinstance(sizes, list | tuple) or not sizes or len(sizes) != (count or len(sizes)):
         raise UserError(f"anchor_sizes must be a list of {count or 'some'} sides; got {sizes!r}")
     return [number_in("an anchor size", size, 1) for size in sizes]
 
 
-def from_hub(name: str, **arguments: Any) -> nn.Module:
+def download_network(name: str, **arguments: Any) -> nn.Module:
     import timm  # Slow, and only the R-CNNs need it.
 
     try:

@@ -10,7 +10,9 @@ from fracconv import FracConv2d, SimAM
 ANCHORS_PER_LEVEL = 3
 
 
-def cbl(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: float = 1) -> ConvBlock:
+def leaky_conv(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: float = 1
+) -> ConvBlock:
     conv: nn.Conv2d | FracConv2d
     if dilation == 1:
         conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
@@ -21,7 +23,9 @@ def cbl(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: float
 
 class Residual(nn.Sequential):
     def __init__(self, width: int, dilation: float) -> None:
-        super().__init__(cbl(width, width // 2, 1), cbl(width // 2, width, 3, dilation=dilation))
+        super().__init__(
+            leaky_conv(width, width // 2, 1), leaky_conv(width // 2, width, 3, dilation=dilation)
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = input + super().forward(input)
@@ -34,10 +38,10 @@ class Darknet53(nn.Module):
 
     def __init__(self, base: int, stem_dilation: float) -> None:
         super().__init__()
-        self.stem = cbl(3, base, 3, dilation=stem_dilation)
+        self.stem = leaky_conv(3, base, 3, dilation=stem_dilation)
         self.stages = nn.ModuleList(
             nn.Sequential(
-                cbl(base << stage, 2 * base << stage, 3, stride=2),
+                leaky_conv(base << stage, 2 * base << stage, 3, stride=2),
                 *(Residual(2 * base << stage, 1 if stage else stem_dilation) for _ in range(depth)),
             )
             for stage, depth in enumerate((1, 2, 8, 8, 4))
@@ -55,7 +59,7 @@ class PyramidPooling(nn.Module):
     def __init__(self, width: int, attend: bool) -> None:
         super().__init__()
         self.attention = SimAM() if attend else nn.Identity()
-        self.squeeze = cbl(4 * width, width, 1)
+        self.squeeze = leaky_conv(4 * width, width, 1)
 
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = self.squeeze(self.attention(torch.cat(pooled_pyramid(input)[::-1], 1)))
@@ -77,16 +81,16 @@ class NeckLevel(nn.Module):
     ) -> None:
         super().__init__()
         self.entry = nn.Sequential(
-            cbl(inputs, width, 1),
-            cbl(width, 2 * width, 3, dilation=dilate.get("spp", 1) if spp else 1),
-            cbl(2 * width, width, 1),
+            leaky_conv(inputs, width, 1),
+            leaky_conv(width, 2 * width, 3, dilation=dilate.get("spp", 1) if spp else 1),
+            leaky_conv(2 * width, width, 1),
         )
         self.spp = PyramidPooling(width, simam == "spp") if spp else nn.Identity()
-        self.exit = nn.Sequential(cbl(width, 2 * width, 3), cbl(2 * width, width, 1))
-        self.head = cbl(width, 2 * width, 3, dilation=dilate.get("heads", 1))
+        self.exit = nn.Sequential(leaky_conv(width, 2 * width, 3), leaky_conv(2 * width, width, 1))
+        self.head = leaky_conv(width, 2 * width, 3, dilation=dilate.get("heads", 1))
         self.attention = SimAM() if simam == "heads" else nn.Identity()
         self.output = OutputConv(2 * width, ANCHORS_PER_LEVEL * (5 + num_classes))
-        self.lateral = cbl(width, width // 2, 1) if feeds_finer else nn.Identity()
+        self.lateral = leaky_conv(width, width // 2, 1) if feeds_finer else nn.Identity()
         assert self.output.bias is not None
         nn.init.constant_(self.output.bias[4 :: 5 + num_classes], PRIOR_LOGIT)
 

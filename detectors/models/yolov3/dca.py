@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from detectors.models.one_stage import area, in_parts
+from detectors.models.autocast import without_autocast
+from detectors.models.boxes import area, box_slices
 
 _MOMENTUM = 0.03
 _REFRESH_EVERY = 10
@@ -33,7 +34,7 @@ class _Side(nn.Module):
     def scatter_axes(self, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, and the axes and extents of the scatter between the labels' means."""
         total, present = counts.sum(), counts > 1e-8 * counts.sum()
-        sums, counts = self.sums.double()[present], counts[present, None]
+        sums, counts = self.sums.cpu().double()[present], counts[present, None]
         mean = sums.sum(0) / total
         offsets = (counts / total).sqrt() * (sums / counts - mean)
         axes, extents, _ = torch.linalg.svd(offsets.T, full_matrices=False)
@@ -65,6 +66,8 @@ class DcaFusion(nn.Module):
     counts: Tensor
     products: Tensor
     steps: Tensor
+    # How many steps may pass before `steps` is read, which waits for the device.
+    unread_steps = 0
 
     def __init__(self, x_channels: int, y_channels: int, num_classes: int) -> None:
         super().__init__()
@@ -72,15 +75,15 @@ class DcaFusion(nn.Module):
         self.register_buffer("counts", torch.zeros(num_classes + 1))
         self.register_buffer("products", torch.zeros(x_channels, y_channels))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.unread_steps = _REFRESH_EVERY
+        self.register_load_state_dict_post_hook(_read_steps_next)
 
     def forward(self, x: Tensor, y: Tensor, labels: Tensor | None = None) -> Tensor:
         """`labels` is (N, H, W), with num_classes for background."""
         learning = self.training and labels is not None
         if learning:
-            if self.steps % _REFRESH_EVERY == 0:
-                self.refresh()
-            self.steps += 1
-        with torch.autocast(x.device.type, enabled=False):
+            self._count_step()
+        with without_autocast(x):
             dtype, split = torch.promote_types(x.dtype, torch.float32), len(self.y.mean)
             # Both maps in each product, since the time goes into passing over them.
             joined = torch.cat([y, x], 1).permute(0, 2, 3, 1)
@@ -97,9 +100,18 @@ class DcaFusion(nn.Module):
                 self._observe(pixels[:, split:], pixels[:, :split], labels.flatten())
         return fused.to(x.dtype).view_as(joined).permute(0, 3, 1, 2)
 
+    def _count_step(self) -> None:
+        if not self.unread_steps:
+            if not (since_refresh := int(self.steps) % _REFRESH_EVERY):
+                self.refresh()
+            self.unread_steps = _REFRESH_EVERY - since_refresh
+        self.unread_steps -= 1
+        self.steps += 1
+
     @torch.no_grad()
     def _observe(self, xs: Tensor, ys: Tensor, labels: Tensor) -> None:
-        members = nn.functional.one_hot(labels, len(self.counts)).to(xs.dtype).T
+        numbers = torch.arange(len(self.counts), device=labels.device)
+        members = (labels == numbers[:, None]).to(xs.dtype)
         sums = members.sum(1), members @ xs, members @ ys, xs.T @ ys
         finite = torch.stack([part.isfinite().all() for part in sums]).all()
         for average, part in zip(
@@ -110,11 +122,15 @@ class DcaFusion(nn.Module):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Solves for the projections, from the statistics so far."""
+        """Solves for the projections, from the statistics so far.
+
+        A singular value decomposition waits for the device anyway, so these small ones run on the
+        host.
+        """
         for side in (self.x, self.y):
             for buffer in (side.mean, side.project, side.restore, side.gain):
                 buffer.zero_()
-        counts = self.counts.double()
+        counts = self.counts.cpu().double()
         if not counts.sum() > 0:
             return
         mean_x, axes_x, extents_x = self.x.scatter_axes(counts)
@@ -122,13 +138,17 @@ class DcaFusion(nn.Module):
         if not (rank := min(len(extents_x), len(extents_y), _MAX_RANK)):
             return
         whiten_x, whiten_y = (axes_x / extents_x)[:, :rank], (axes_y / extents_y)[:, :rank]
-        covariance = self.products.double() / counts.sum() - mean_x[:, None] * mean_y
+        covariance = self.products.cpu().double() / counts.sum() - mean_x[:, None] * mean_y
         u, strengths, v_t = torch.linalg.svd(whiten_x.T @ covariance @ whiten_y)
         root = strengths.clamp(min=1e-6).sqrt()
         # The paper prints U for both maps; the second must be V.
         project_x, project_y = (whiten_x @ u / root).T, (whiten_y @ v_t.T / root).T
         self.x.store(mean_x, project_x, (axes_x * extents_x)[:, :rank] @ u * root, project_y)
         self.y.store(mean_y, project_y, (axes_y * extents_y)[:, :rank] @ v_t.T * root, project_x)
+
+
+def _read_steps_next(layer: DcaFusion, _: object) -> None:
+    layer.unread_steps = 0
 
 
 def cell_labels(
@@ -141,7 +161,7 @@ def cell_labels(
     count = boxes.shape[1]
     ranks = torch.arange(count, device=boxes.device, dtype=torch.int32)[:, None, None]
     winner = ranks.new_full((len(boxes), *shape), count)
-    for part in in_parts(count, winner.numel()):
+    for part in box_slices(count, winner.numel()):
         holds, centred = [], []
         for axis, length in ((1, shape[0]), (0, shape[1])):
             low, high = boxes[:, part, axis, None], boxes[:, part, axis + 2, None]

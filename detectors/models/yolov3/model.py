@@ -10,29 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from detectors.errors import UserError, integer_in, number_in, one_of
-from detectors.models.clustering import by_area, distinct, evolve, k_means
+from detectors.models.autocast import upsample_in_own_dtype
+from detectors.models.boxes import pad_targets, to_corners
+from detectors.models.clustering import count_distinct, evolve, k_means, sort_by_area
 from detectors.models.detector import Boxes, State
-from detectors.models.one_stage import (
-    MAX_LOG_SIZE,
-    OneStageDetector,
-    cells,
-    corners,
-    padded_targets,
-)
+from detectors.models.one_stage import MAX_LOG_SIZE, OneStageDetector, cell_grid
 from detectors.models.yolov3.darknet import ANCHORS_PER_LEVEL, Darknet53, NeckLevel
 from detectors.models.yolov3.dca import DcaFusion, cell_labels
-from detectors.models.yolov3.losses import darknet_losses, match, ultralytics_losses
+from detectors.models.yolov3.losses import darknet_losses, pair_with_anchors, ultralytics_losses
 from detectors.models.yolov3.weights import read_darknet
 from fracconv import SimAM
 
 _COCO = [(10, 13), (16, 30), (33, 23), (30, 61), (62, 45), (59, 119)]
 _COCO += [(116, 90), (156, 198), (373, 326)]
 # Our choice: MS-YOLOv3's twelve are not published.
-DEFAULT_ANCHORS = {3: _COCO, 4: by_area(np.array([*_COCO, (5, 7), (8, 15), (17, 12)])).tolist()}
+DEFAULT_ANCHORS = {
+    3: _COCO,
+    4: sort_by_area(np.array([*_COCO, (5, 7), (8, 15), (17, 12)])).tolist(),
+}
 
 
 class Yolov3(OneStageDetector):
-    """
+    """YOLOv3. Its options add the parts of YOLOv3-SPP, MS-YOLOv3 and the SimAM paper's model.
+
     Args:
         width: Multiplies every layer's channels.
         spp: Adds spatial pyramid pooling at stride 32.
@@ -76,7 +76,7 @@ class Yolov3(OneStageDetector):
         one_of("fusion", fusion, ("concat", "dca"))
         integer_in("generations", generations, 0)
         rates = {dilate: number_in("dilation_rate", dilation_rate, 0.5, 32)}
-        self.register_buffer("anchors", _checked_anchors(anchors, scales), persistent=False)
+        self.register_buffer("anchors", _parse_anchors(anchors, scales), persistent=False)
 
         self.backbone = Darknet53(base, rates.get("stem", 1))
         widths = [16 * base >> level for level in range(scales)]
@@ -103,11 +103,14 @@ class Yolov3(OneStageDetector):
         )
 
     def levels(self, images: Tensor, truth: tuple[Tensor, Tensor] | None = None) -> list[Tensor]:
-        maps = self.backbone(self.padded(images))
+        maps = self.backbone(self.pad_to_stride(images))
         raw, coarser = self.neck[0](maps[0])
-        levels = [raw]
+        levels, nearest = [raw], self.upsample[0].mode == "nearest"
         for index, neck in enumerate(self.neck[1:]):
-            finer, upsampled = maps[index + 1], self.upsample(coarser)
+            finer, upsampled = (
+                maps[index + 1],
+                upsample_in_own_dtype(self.upsample, coarser, nearest),
+            )
             if self.fusions:
                 stride = self.strides[-2 - index]
                 labels = truth and cell_labels(*truth, finer.shape[2:], stride, self.num_classes)
@@ -119,18 +122,19 @@ class Yolov3(OneStageDetector):
         return levels
 
     def decode(self, terms: Tensor, level: int) -> Tensor:
-        centres = (terms[..., :2].sigmoid() + cells(terms)) * self.strides[level]
+        centres = (terms[..., :2].sigmoid() + cell_grid(terms)) * self.strides[level]
         anchors = self.anchors.view(-1, ANCHORS_PER_LEVEL, 1, 1, 2)[level]
-        return corners(centres, anchors * terms[..., 2:].clamp(max=MAX_LOG_SIZE).exp())
+        return to_corners(centres, anchors * terms[..., 2:].clamp(max=MAX_LOG_SIZE).exp())
 
     def losses(self, images: Tensor, targets: Sequence[Boxes]) -> dict[str, Tensor]:
-        boxes, labels = padded_targets(targets, self.anchors)
+        boxes, labels = pad_targets(targets, self.anchors)
         levels = self.levels(images, (boxes, labels))
         decoded, darknet = self.all_boxes(levels), self.loss == "darknet"
-        pairs = match(levels, self.strides, self.anchors, boxes, labels, 1 if darknet else 0.2)
+        min_iou = 1 if darknet else 0.2
+        pairs = pair_with_anchors(levels, self.strides, self.anchors, boxes, labels, min_iou)
         if darknet:
             image_area = images.shape[2] * images.shape[3]
-            return darknet_losses(levels, decoded, pairs, boxes, image_area, self.box_loss)
+            return darknet_losses(levels, decoded, pairs, image_area, self.box_loss)
         return ultralytics_losses(levels, decoded, pairs, self.box_loss)
 
     @classmethod
@@ -138,7 +142,7 @@ class Yolov3(OneStageDetector):
         cls, options: Mapping[str, Any], sizes: np.ndarray, image_size: int
     ) -> dict[str, Any]:
         count = ANCHORS_PER_LEVEL * one_of("scales", options["scales"], (3, 4))
-        if distinct(sizes) < count:
+        if count_distinct(sizes) < count:
             message = f"Keeping the default anchors: there are fewer than {count} box sizes."
             warnings.warn(message, stacklevel=2)
             return {}
@@ -165,7 +169,7 @@ class Yolov3(OneStageDetector):
         return read_darknet(path, layouts)
 
 
-def _checked_anchors(anchors: Any, scales: int) -> Tensor:
+def _parse_anchors(anchors: Any, scales: int) -> Tensor:
     count = ANCHORS_PER_LEVEL * scales
     try:
         values = np.array(DEFAULT_ANCHORS[scales] if anchors is None else anchors, np.float32)

@@ -3,24 +3,27 @@
 import torch
 from torch import Tensor, nn
 
+from detectors.models.autocast import upsample_in_own_dtype
 from detectors.models.conv_block import ConvBlock, pooled_pyramid
 from fracconv import FracConv2d
 
 
-def normalised(conv: nn.Conv2d | FracConv2d) -> ConvBlock:
+def with_norm_and_silu(conv: nn.Conv2d | FracConv2d) -> ConvBlock:
     norm = nn.BatchNorm2d(conv.out_channels, eps=1e-3, momentum=0.03)
     return ConvBlock(conv, norm, nn.SiLU())
 
 
 def conv1x1(inputs: int, outputs: int) -> ConvBlock:
-    return normalised(nn.Conv2d(inputs, outputs, 1, bias=False))
+    return with_norm_and_silu(nn.Conv2d(inputs, outputs, 1, bias=False))
 
 
 def conv3x3(inputs: int, outputs: int, separable: bool, stride: int = 1) -> nn.Module:
     if not separable:
-        return normalised(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False))
+        return with_norm_and_silu(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False))
     pair = nn.Sequential()
-    pair.dconv = normalised(nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False))
+    pair.dconv = with_norm_and_silu(
+        nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs, bias=False)
+    )
     pair.pconv = conv1x1(inputs, outputs)
     return pair
 
@@ -78,8 +81,9 @@ class PatchConv(nn.Conv2d):
         batch, _, height, width = input.shape
         pairs = input.permute(0, 2, 3, 1).reshape(batch, height // 2, 2, width // 2, 6)
         patches = torch.cat(pairs.unbind(2), 3).permute(0, 3, 1, 2) * 255
-        order = [2, 1, 0, 8, 7, 6, 5, 4, 3, 11, 10, 9]
-        return nn.functional.conv2d(patches, self.weight[:, order], self.bias, padding=1)
+        # The weight's 12 inputs are (column, row, BGR), and the patches' are (row, column, RGB).
+        weight = self.weight.reshape(-1, 2, 2, 3, 9).transpose(1, 2).flip(3).reshape(-1, 12, 3, 3)
+        return nn.functional.conv2d(patches, weight, self.bias, padding=1)
 
 
 class CspDarknet(nn.Module):
@@ -93,7 +97,7 @@ class CspDarknet(nn.Module):
             )
 
         self.stem = nn.Sequential()
-        self.stem.conv = normalised(PatchConv(base))
+        self.stem.conv = with_norm_and_silu(PatchConv(base))
         self.dark2 = stage(2 * base, 1)
         self.dark3 = stage(4 * base, 3)
         self.dark4 = stage(8 * base, 3)
@@ -127,8 +131,9 @@ class PathAggregation(nn.Module):
         """The backbone's maps and the pyramid's, at strides 8, 16 and 32."""
         c8, c16, c32 = self.backbone(images)
         top = self.lateral_conv0(c32)
-        middle = self.reduce_conv1(self.C3_p4(torch.cat([self.upsample(top), c16], 1)))
-        r8 = self.C3_p3(torch.cat([self.upsample(middle), c8], 1))
+        merged = self.C3_p4(torch.cat([upsample_in_own_dtype(self.upsample, top), c16], 1))
+        middle = self.reduce_conv1(merged)
+        r8 = self.C3_p3(torch.cat([upsample_in_own_dtype(self.upsample, middle), c8], 1))
         r16 = self.C3_n3(torch.cat([self.bu_conv2(r8), middle], 1))
         r32 = self.C3_n4(torch.cat([self.bu_conv1(r16), top], 1))
         return [c8, c16, c32], [r8, r16, r32]

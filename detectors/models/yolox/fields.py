@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detectors.errors import UserError, integer_in, number_in
-from detectors.models.clustering import distinct, k_means
+from detectors.models.clustering import count_distinct, k_means
 
 Field = tuple[float, float]
 Fields = Sequence[Sequence[Field]]
@@ -22,7 +22,7 @@ SIZE_LIMITS = (0.075, 0.15)
 MIN_FIELD = 3.0
 
 
-def checked_fields(fields: Any) -> Fields:
+def parse_fields(fields: Any) -> Fields:
     try:
         levels = [[(height, width) for height, width in level] for level in fields]
     except (TypeError, ValueError):
@@ -71,9 +71,9 @@ def fit_fields(
     counts = share_branches([*map(len, groups)]) if isinstance(branches, str) else branches
     fields = []
     for boxes, count, stride, default in zip(groups, counts, STRIDES, DEFAULT_FIELDS, strict=True):
-        if distinct(boxes) < count:
+        if (distinct := count_distinct(boxes)) < count:
             warnings.warn(
-                f"Stride {stride} keeps its default fields: {distinct(boxes)} distinct box sizes "
+                f"Stride {stride} keeps its default fields: {distinct} distinct box sizes "
                 f"fall to it, too few for {count} branches.",
                 stacklevel=2,
             )

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from detectors.models.one_stage import PRIOR_LOGIT, OutputConv
-from detectors.models.yolox.backbone import conv1x1, conv3x3, normalised
+from detectors.models.yolox.backbone import conv1x1, conv3x3, with_norm_and_silu
 from detectors.models.yolox.fields import Field, Fields
 from fracconv import FracConv2d
 
 
-def _rare_event_predictor(width: int, outputs: int) -> OutputConv:
-    predictor = OutputConv(width, outputs)
-    assert predictor.bias is not None
-    nn.init.constant_(predictor.bias, PRIOR_LOGIT)
-    return predictor
+def _rare_event_output(width: int, outputs: int) -> OutputConv:
+    output = OutputConv(width, outputs)
+    assert output.bias is not None
+    nn.init.constant_(output.bias, PRIOR_LOGIT)
+    return output
 
 
 def _stems(width: int) -> nn.ModuleList:
@@ -33,9 +33,9 @@ class DecoupledHead(nn.Module):
             )
 
         self.cls_convs, self.reg_convs = towers(), towers()
-        self.cls_preds = nn.ModuleList(_rare_event_predictor(width, num_classes) for _ in range(3))
+        self.cls_preds = nn.ModuleList(_rare_event_output(width, num_classes) for _ in range(3))
         self.reg_preds = nn.ModuleList(OutputConv(width, 4) for _ in range(3))
-        self.obj_preds = nn.ModuleList(_rare_event_predictor(width, 1) for _ in range(3))
+        self.obj_preds = nn.ModuleList(_rare_event_output(width, 1) for _ in range(3))
         self.stems = _stems(width)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
@@ -57,11 +57,11 @@ class Branch(nn.Module):
 
     def __init__(self, width: int, num_classes: int, field: Field) -> None:
         super().__init__()
-        self.cls_conv = normalised(FracConv2d(width, width, 3, field=field, bias=False))
-        self.reg_conv = normalised(FracConv2d(width, width, 3, field=field, bias=False))
-        self.cls_pred = _rare_event_predictor(width, num_classes)
+        self.cls_conv = with_norm_and_silu(FracConv2d(width, width, 3, field=field, bias=False))
+        self.reg_conv = with_norm_and_silu(FracConv2d(width, width, 3, field=field, bias=False))
+        self.cls_pred = _rare_event_output(width, num_classes)
         self.reg_pred = OutputConv(width, 4)
-        self.obj_pred = _rare_event_predictor(width, 1)
+        self.obj_pred = _rare_event_output(width, 1)
 
     def forward(self, shared: Tensor) -> Tensor:
         where, what = self.reg_conv(shared), self.cls_conv(shared)

@@ -7,23 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from detectors.errors import UserError, integer_in, number_in, one_of
+from detectors.models.boxes import pad_targets, to_corners
 from detectors.models.detector import Boxes, State
-from detectors.models.one_stage import (
-    MAX_LOG_SIZE,
-    OneStageDetector,
-    cells,
-    corners,
-    flattened,
-    padded_targets,
-    paired_iou,
-)
+from detectors.models.one_stage import MAX_LOG_SIZE, OneStageDetector, cell_grid, flatten_levels
 from detectors.models.yolox import fields as fitting
 from detectors.models.yolox.backbone import PathAggregation
 from detectors.models.yolox.enhancement import Enhancement
 from detectors.models.yolox.head import DecoupledHead, FractionalHead
+from detectors.models.yolox.losses import Predictions, yolox_losses
 from detectors.support.pickles import read_tensors
 from fracconv import ConvergenceSchedule, dynamic_k_assign
 from fracconv.checks import MAX_TOP_M, RULES
@@ -32,7 +25,7 @@ BASE_WIDTHS = {"nano": 16, "tiny": 24, "s": 32}
 
 
 class Yolox(OneStageDetector):
-    """SAF-YOLOX. With enhance=False, fields=None, prefilter=None and m=10 it is YOLOX.
+    """YOLOX. `enhance`, `fields`, `prefilter` and `m` each add a part of SAF-YOLOX.
 
     Args:
         enhance: Lets the backbone's maps steer the pyramid's.
@@ -52,11 +45,11 @@ class Yolox(OneStageDetector):
         self,
         num_classes: int,
         size: str = "s",
-        enhance: bool = True,
+        enhance: bool = False,
         spatial: str = "shared",
-        fields: fitting.Fields | None = fitting.DEFAULT_FIELDS,
-        prefilter: float | None = 1 / 3,
-        m: int | str = "dynamic",
+        fields: fitting.Fields | None = None,
+        prefilter: float | None = None,
+        m: int | str = 10,
         rule: str = "yolox",
         branches: Sequence[int] | str = fitting.BRANCHES,
         size_limits: Sequence[float] = fitting.SIZE_LIMITS,
@@ -84,11 +77,11 @@ class Yolox(OneStageDetector):
         self.head = (
             DecoupledHead(4 * base, num_classes, separable)
             if fields is None
-            else FractionalHead(4 * base, num_classes, fitting.checked_fields(fields))
+            else FractionalHead(4 * base, num_classes, fitting.parse_fields(fields))
         )
 
     def levels(self, images: Tensor) -> list[Tensor]:
-        backbone_maps, maps = self.backbone(self.padded(images))
+        backbone_maps, maps = self.backbone(self.pad_to_stride(images))
         for level, enhance in enumerate(self.enhancements):
             maps[level] = enhance(backbone_maps[level], maps[level])
         levels: list[Tensor] = self.head(maps)
@@ -96,25 +89,17 @@ class Yolox(OneStageDetector):
 
     def decode(self, terms: Tensor, level: int) -> Tensor:
         sizes = terms[..., 2:].clamp(max=MAX_LOG_SIZE).exp()
-        return corners(terms[..., :2] + cells(terms), sizes) * self.strides[level]
+        return to_corners(terms[..., :2] + cell_grid(terms), sizes) * self.strides[level]
 
     def losses(self, images: Tensor, targets: Sequence[Boxes]) -> dict[str, Tensor]:
         levels = self.levels(images)
-        raw, boxes = flattened(levels), self.all_boxes(levels)
-        grids = [cells(level).expand(1, level.shape[1], -1, -1, -1) for level in levels]
-        grid = flattened(grids)[0]
-        strides = torch.cat(
-            [
-                raw.new_full((part.numel() // 2,), stride)
-                for part, stride in zip(grids, self.strides, strict=True)
-            ]
-        )
-        true_boxes, true_labels = padded_targets(targets, raw)
+        predictions = raw, boxes, cells, strides = self._predictions(levels)
+        true_boxes, true_labels = pad_targets(targets, raw)
         match = dynamic_k_assign(
             boxes,
             raw[..., 5:],
             raw[..., 4],
-            (grid + 0.5) * strides[:, None],
+            (cells + 0.5) * strides[:, None],
             strides,
             true_boxes,
             true_labels,
@@ -122,23 +107,18 @@ class Yolox(OneStageDetector):
             top_m=self.schedule.m,
             keep_fraction=1.0 if self.warming_up else self.prefilter,
         )
-        positive = match.gt_index >= 0
-        image, cell = positive.nonzero(as_tuple=True)
-        owner, chosen = match.gt_index[image, cell], raw[image, cell]
-        wanted = true_boxes[image, owner]
-        classes = torch.zeros_like(chosen[:, 5:]).scatter_(
-            1, true_labels[image, owner, None], match.iou[image, cell, None].to(raw.dtype)
-        )
-        sums = {
-            "box": 5 * (1 - paired_iou(boxes[image, cell], wanted) ** 2).sum(),
-            "objectness": cross_entropy(raw[..., 4], positive.to(raw.dtype), reduction="sum"),
-            "class": cross_entropy(chosen[:, 5:], classes, reduction="sum"),
-        }
-        if self.finishing:
-            low, high = (wanted / strides[cell, None]).chunk(2, 1)
-            terms = torch.cat([(low + high) / 2 - grid[cell], (high - low + 1e-8).log()], 1)
-            sums["l1"] = (chosen[:, :4] - terms).abs().sum()
-        return {name: total / max(len(cell), 1) for name, total in sums.items()}
+        # A box's k is a sum of m IoUs, so it claims at most m predictions.
+        most = self.schedule.m * sum(len(target["labels"]) for target in targets)
+        return yolox_losses(predictions, true_boxes, true_labels, match, most, self.finishing)
+
+    def _predictions(self, levels: Sequence[Tensor]) -> Predictions:
+        grids = [cell_grid(level).expand(1, level.shape[1], -1, -1, -1) for level in levels]
+        strides = [
+            grid.new_full((grid.numel() // 2,), stride)
+            for grid, stride in zip(grids, self.strides, strict=True)
+        ]
+        raw, boxes = flatten_levels(levels), self.all_boxes(levels)
+        return Predictions(raw, boxes, flatten_levels(grids)[0], torch.cat(strides))
 
     @classmethod
     def fit_options(
