@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import deform_conv2d
 
-from fracconv.reference.sampling import side_by_side
+from fracconv.fallback.sampling import side_by_side
 
 Convolution = Callable[..., Tensor]
 

@@ -15,7 +15,8 @@ from benchmarks import conv_peers
 from benchmarks.conv_peers import Axis, Convolution
 from benchmarks.draws import LAYOUTS, channel_count, log_uniform, map_size
 from benchmarks.harness import BEST, FALLBACK, OURS, Case, Contender, Results, close_to, passes
-from fracconv import FracConv2d, frac_conv2d, reference
+from fracconv import FracConv2d, frac_conv2d
+from fracconv.fallback import conv as fallback
 
 KINDS = {"dense": 45, "head": 15, "depthwise": 25, "grouped": 15}
 # These keep a sweep on two cores to a few minutes. A GPU gets 32 times as much.
@@ -147,7 +148,7 @@ def draw_cases(
         compiled = partial(torch.compile, dynamic=False, fullgraph=True)
         most_interpolated = [name for name in routes if name.startswith(("fold", "inter"))][-1]
         routes |= {OURS: compiled(ours), "compiled": compiled(routes[most_interpolated])}
-    routes[FALLBACK] = calling(reference.frac_conv2d)
+    routes[FALLBACK] = calling(fallback.frac_conv2d)
     if through == "autocast":
         routes = {name: torch.autocast(device.type, dtype)(run) for name, run in routes.items()}
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from benchmarks.draws import HALVES, LAYOUTS, channel_count, log_uniform, map_size
 from benchmarks.harness import BEST, FALLBACK, OURS, Case, Contender, close_to, passes
-from fracconv import SimAM, reference, simam
+from fracconv import SimAM, simam
+from fracconv.fallback import simam as fallback
 
 PLANES = [(512, 26), (256, 52), (1024, 13)]
 Attention = Callable[[Tensor], Tensor]
@@ -49,7 +50,7 @@ def draw_cases(
     )
     # In half precision the formula is only right when widened, as the compiler does unasked.
     widened = (lambda x: formula(x.float()).to(dtype)) if dtype in HALVES else formula
-    peers |= {BEST: widened, FALLBACK: reference.simam}
+    peers |= {BEST: widened, FALLBACK: fallback.simam}
     return dtype, list(_cases(shape, random.choice(list(LAYOUTS)), device, dtype, ours, peers))
 
 

@@ -5,6 +5,7 @@ from fracconv.backends import backend, use_reference
 from fracconv.layers import FracConv2d, SimAM
 from fracconv.ops.assign import dynamic_k_assign
 from fracconv.ops.conv import frac_conv2d
+from fracconv.ops.norm import batch_norm_silu
 from fracconv.ops.simam import simam
 from fracconv.reference.assign import Assignment
 from fracconv.schedule import ConvergenceSchedule
@@ -19,6 +20,7 @@ __all__ = [
     "FracConv2d",
     "SimAM",
     "backend",
+    "batch_norm_silu",
     "convert",
     "dynamic_k_assign",
     "fold",

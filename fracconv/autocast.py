@@ -1,4 +1,4 @@
-"""The convolution under autocast."""
+"""The convolution under autocast, on any type of device."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fracconv.torch_internals import constant_when_compiled
+
 
 def autocast_conv(input: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
     """Casts as autocast does for conv2d. A registered autocast rule would round the field too."""
-    if not (torch._C._is_any_autocast_enabled() and isinstance(input, Tensor)):
-        return input, weight, bias
-    device_type = input.device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    if not (isinstance(input, Tensor) and _is_active(device_type := input.device.type)):
         return input, weight, bias
     dtype = torch.get_autocast_dtype(device_type)
 
@@ -24,5 +23,13 @@ def autocast_conv(input: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
 
 
 def without_autocast(device_type: str) -> AbstractContextManager[object]:
-    active = torch._C._is_any_autocast_enabled() and device_type != "meta"
-    return torch.autocast(device_type, enabled=False) if active else nullcontext()
+    return torch.autocast(device_type, enabled=False) if _is_active(device_type) else nullcontext()
+
+
+def _is_active(device_type: str) -> bool:
+    return _has_autocast(device_type) and torch.is_autocast_enabled(device_type)
+
+
+@constant_when_compiled
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)

@@ -1,20 +1,20 @@
-"""Chooses between the native kernels and the plain-PyTorch reference, call by call."""
+"""Chooses between the native kernels and the plain-PyTorch fallback, call by call."""
 
 import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Literal, TypeGuard, TypeVar
+from collections.abc import Iterator
+from typing import Literal, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fracconv import extensions
+from fracconv.torch_internals import constant_when_compiled, dispatch_modes
+from fracconv.torch_internals import is_transformed as is_transformed
 
 NATIVE_DEVICES = ("cpu", "cuda")
-F = TypeVar("F", bound=Callable[..., bool])
 
 _requested = os.environ.get("FRACCONV_BACKEND", "")
 if _requested not in ("", "native", "reference"):
@@ -57,17 +57,12 @@ def runs_natively(tensor: object) -> bool:
     return tensor.is_cuda and _kernels_apply("cuda", tensor.get_device())
 
 
-def is_transformed() -> bool:
-    """Whether torch.func or forward mode is at work. A registered backward serves neither."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def is_eager(tensor: Tensor) -> bool:
     """Whether it has values, and nothing is recording what is done with them."""
     return (
         not (torch.compiler.is_compiling() or is_exporting() or is_transformed())
         and type(tensor) in (Tensor, torch.nn.Parameter)
-        and not torch._C._len_torch_dispatch_stack()
+        and not dispatch_modes()
     )
 
 
@@ -82,20 +77,14 @@ def can_read_values(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_eager(tensor)
 
 
-def _constant_when_compiled(function: F) -> F:
-    # What torch.compiler.assume_constant_result does, without its seconds of importing Dynamo.
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_constant_when_compiled
+@constant_when_compiled
 def is_exporting() -> bool:
     # Asked outside Dynamo's trace: inside it, torch 2.11 says yes to a plain torch.compile.
     # The older ONNX exporter traces, and the newer one exports.
-    return torch.compiler.is_exporting() or torch._C._is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def _kernels_apply(device_type: str, index: int | None) -> bool:
     if is_transformed() or is_exporting():
         return False

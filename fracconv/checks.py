@@ -114,6 +114,12 @@ def check_conv(
     return fixed_field(field), integer_pair("stride", stride), groups
 
 
+def check_four_dimensions(input: Tensor) -> None:
+    """The registered ops take nothing else. Their wrappers reshape."""
+    if input.dim() != 4:
+        raise ValueError(f"input must have 4 dimensions, got shape {tuple(input.shape)}")
+
+
 def check_lambda(e_lambda: float) -> float:
     e_lambda = real_number("e_lambda", e_lambda)
     if not e_lambda > 0:
@@ -123,9 +129,11 @@ def check_lambda(e_lambda: float) -> float:
 
 def check_simam(input: Tensor, e_lambda: float) -> float:
     check_tensor("input", input)
-    if input.dim() != 4:
-        hint = "; for a single image pass input[None]" if input.dim() == 3 else ""
-        raise ValueError(f"input must be (N, C, H, W), got shape {tuple(input.shape)}{hint}")
+    if input.dim() not in (3, 4, 5):
+        raise ValueError(
+            "input must be (N, C, L), (N, C, H, W) or (N, C, D, H, W), "
+            f"got shape {tuple(input.shape)}"
+        )
     return check_lambda(e_lambda)
 
 

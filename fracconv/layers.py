@@ -2,13 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fracconv.backends import is_learning, is_transformed
+from fracconv.backends import is_learning
 from fracconv.checks import (
     FieldLike,
     IntPair,
@@ -20,6 +19,7 @@ from fracconv.checks import (
 from fracconv.ops.conv import frac_conv2d
 from fracconv.ops.simam import simam
 from fracconv.taps import exact_dilation, fold, folded_radius
+from fracconv.torch_internals import ModuleWithCallbacks, is_transformed, overrides_forward
 
 
 class _AtLeastOne(torch.autograd.Function):
@@ -54,7 +54,7 @@ class _TransformableAtLeastOne(_AtLeastOne):
         return torch.where(ctx.saved_tensors[0] >= 1, tangent, 0)
 
 
-class FracConv2d(nn.Module):
+class FracConv2d(ModuleWithCallbacks):
     """A convolution layer whose taps cover a field of any real size. See `frac_conv2d`.
 
     Args:
@@ -133,17 +133,11 @@ class FracConv2d(nn.Module):
             input, self.weight, self.bias, field=field, stride=self.stride, groups=self.groups
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FracConv2d":
+    def converted(self, tensor: Tensor, result: Tensor) -> Tensor:
         kept = (self.field, self.field.grad) if isinstance(self.field, nn.Parameter) else ()
-
-        def sparing_field(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if result.element_size() < 4 and any(tensor is other for other in kept):
-                return tensor.detach().to(result.device, torch.float32)
-            return result
-
-        super()._apply(sparing_field, recurse)
-        return self
+        if result.element_size() < 4 and any(tensor is other for other in kept):
+            return tensor.detach().to(result.device, torch.float32)
+        return result
 
     @classmethod
     def from_conv(
@@ -152,10 +146,7 @@ class FracConv2d(nn.Module):
         """A layer with a copy of `conv`'s weights: the same function, until the field moves."""
         if not isinstance(conv, nn.Conv2d):
             raise TypeError(f"conv must be an nn.Conv2d, got {type(conv).__name__}")
-        if any(
-            getattr(type(conv), name) is not getattr(nn.Conv2d, name)
-            for name in ("forward", "_conv_forward")
-        ):
+        if overrides_forward(conv, nn.Conv2d):
             raise ValueError(
                 f"conv must be a plain convolution, but {type(conv).__name__} has its own forward"
             )

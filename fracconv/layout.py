@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Must agree with is_channels_last() in csrc/common/binding.cpp.
+    """The rule that the kernels follow too; tests/test_layout.py holds them to it.
 
     Strides of axes of size 1 are not consulted: torch.compile does not preserve them.
     """

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from fracconv.checks import FieldLike, fixed_field, real_number
 from fracconv.layers import FracConv2d
+from fracconv.torch_internals import has_hooks
 
 Where = str | Sequence[str] | Callable[[str, nn.Conv2d], bool] | None
 
@@ -127,8 +128,7 @@ def _chosen(layers: dict[str, nn.Conv2d], where: Where) -> dict[str, nn.Conv2d]:
 
 def _attachments(layer: nn.Module) -> str | None:
     """What a swap would silently drop."""
-    hooks = layer._forward_hooks, layer._forward_pre_hooks
-    if "forward" in vars(layer) or any(hooks) or layer._backward_hooks or layer._backward_pre_hooks:
+    if has_hooks(layer):
         return "it has hooks or a patched forward, which a new layer would lose"
     return None
 

@@ -111,7 +111,7 @@ def test_the_steps_of_the_gpu_convolution(device):
 
 
 @cases(
-    ("input", ones(3, 8, 8)),
+    ("input", ones(8, 8)),
     ("input", ones(1, 3, 8, 8, dtype=torch.int32)),
     ("e_lambda", 0.0),
     ("e_lambda", math.nan),
@@ -183,8 +183,8 @@ def test_tensors_on_different_devices(device):
 
 
 def test_messages_give_the_need_the_value_and_the_cure():
-    with pytest.raises(ValueError, match=r"\(N, C, H, W\), got shape \(3, 8, 8\).*input\[None\]"):
-        simam(ones(3, 8, 8))
+    with pytest.raises(ValueError, match=r"\(N, C, D, H, W\), got shape \(8, 8\)"):
+        simam(ones(8, 8))
     with pytest.raises(TypeError, match=r"SimAM\(e_lambda=0.1\)"):
         SimAM(0.1)
     with pytest.raises(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fracconv import FracConv2d, SimAM, frac_conv2d, use_reference
@@ -197,6 +198,16 @@ def test_autocast_casts_the_convolution_alone(device, name, dtype):
     assert [result.dtype for result in found] == [dtype] + [torch.float32] * len(tensors)
     for result, wanted in zip(found[:3], in_float64(plain), strict=False):
         assert_within_tolerance(result, wanted, dtype)
+
+
+@pytest.mark.parametrize("kind", ["mps", "cpu"])
+def test_autocast_is_seen_on_any_type_of_device_and_only_there(kind):
+    with FakeTensorMode():
+        x, weight = torch.ones(1, 2, 4, 4, device=kind), torch.ones(2, 2, 3, 3, device=kind)
+        with torch.autocast(kind, torch.float16):
+            assert frac_conv2d(x.half(), weight, field=3).dtype == torch.float16
+        with torch.autocast("cpu" if kind == "mps" else "mps", torch.float16):
+            assert frac_conv2d(x, weight, field=3).dtype == torch.float32
 
 
 def test_autocast_does_not_round_the_field(device):

@@ -61,7 +61,8 @@ struct Dense {
   Tensor tensor;
   Map map;
 };
-// Must agree with is_channels_last() in fracconv/layout.py, which the fake kernels use.
+// The rule of fracconv/layout.py, which has to work without this module. tests/test_layout.py
+// compares the two.
 bool is_channels_last(const Tensor& tensor);
 // `tensor` itself if it is dense in the layout and aligned for vector access, else a copy.
 Dense dense(const Tensor& tensor, const char* name, std::optional<bool> channels_last = {});

@@ -7,26 +7,24 @@ namespace {
 
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 
-float* per_channel(const Tensor& tensor, const char* name, const Tensor& input) {
+Map per_channel(const Tensor& tensor, const char* name, const Tensor& input) {
   require_device(tensor, name, input);
   require_shape(tensor, name, {input.size(1)});
-  require(tensor.scalar_type() == ScalarType::Float && tensor.is_contiguous(), name,
-          " must be contiguous and float32");
-  return static_cast<float*>(tensor.data_ptr());
+  require(tensor.scalar_type() == real_type_of(input) && tensor.is_contiguous(), name,
+          " must be contiguous and ", real_type_of(input));
+  return {.data = tensor.data_ptr(), .dtype = dtype_of(tensor, name)};
 }
 
 // Forward, the two vectors returned are the mean and variance. Backward, they are gradients.
 Three run(const Tensor& input, const Tensor& weight, const Tensor& bias, NormParams params) {
   const Dense x = dense(input, "input", true);
   require(x.map.size() > 0, "input must not be empty");
-  require(x.map.dtype == DType::float32 || x.map.dtype == DType::bfloat16,
-          "input must be float32 or bfloat16");
   const Dense result = dense_empty(input, shape_of(input), true);
-  const Tensor first = empty(input, {x.map.channels}, ScalarType::Float);
-  const Tensor second = empty(input, {x.map.channels}, ScalarType::Float);
+  const Tensor first = empty(input, {x.map.channels}, real_type_of(input));
+  const Tensor second = empty(input, {x.map.channels}, real_type_of(input));
   const bool backward = params.grad_output.data;
-  (backward ? params.grad_weight : params.mean) = static_cast<float*>(first.data_ptr());
-  (backward ? params.grad_bias : params.variance) = static_cast<float*>(second.data_ptr());
+  (backward ? params.grad_weight : params.mean) = per_channel(first, "result", input);
+  (backward ? params.grad_bias : params.variance) = per_channel(second, "result", input);
   params.input = x.map;
   params.result = result.map;
   params.weight = per_channel(weight, "weight", input);
@@ -57,8 +55,8 @@ Three backward(Tensor grad_output, Tensor input, Tensor weight, Tensor bias, Ten
 }  // namespace
 
 FRACCONV_REGISTER(library) {
-  library.impl("_batch_norm_silu", TORCH_BOX(&forward));
-  library.impl("_batch_norm_silu_backward", TORCH_BOX(&backward));
+  library.impl("batch_norm_silu", TORCH_BOX(&forward));
+  library.impl("batch_norm_silu_backward", TORCH_BOX(&backward));
 }
 
 }  // namespace fracconv

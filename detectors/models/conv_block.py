@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fracconv import FracConv2d
-from fracconv.ops.norm import batch_norm_silu
+from fracconv import FracConv2d, batch_norm_silu
 
 
 class ConvBlock(nn.Module):
@@ -17,10 +16,7 @@ class ConvBlock(nn.Module):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(self.activation, nn.SiLU):
-            return batch_norm_silu(self.conv(input), self.bn)
-        output: Tensor = self.activation(self.bn(self.conv(input)))
-        return output
+        return batch_norm_silu(self.conv(input), self.bn, self.activation)
 
     @torch.no_grad()
     def fold_batch_norm(self) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fracconv import extensions, reference
-from fracconv.autocast import autocast_conv
+from fracconv import extensions
+from fracconv.autocast import autocast_conv, without_autocast
 from fracconv.backends import runs_natively
 from fracconv.checks import FieldLike, IntPair, check_conv
+from fracconv.fallback import conv as fallback
 from fracconv.layout import empty_map, is_channels_last
 from fracconv.ops import flops
 from fracconv.ops.conv_schema import BACKWARD, FORWARD, Settings
@@ -18,7 +19,6 @@ from fracconv.ops.library import (
     backward_is_native,
     define,
     gradients_through,
-    register_autograd,
     register_fallback,
 )
 
@@ -54,7 +54,7 @@ def frac_conv2d(
         (N, O, ceil(H / stride), ceil(W / stride)), in the memory format of `input`.
     """
     if not runs_natively(input):
-        return reference.frac_conv2d(input, weight, bias, field=field, stride=stride, groups=groups)
+        return fallback.frac_conv2d(input, weight, bias, field=field, stride=stride, groups=groups)
     input, weight, bias = autocast_conv(input, weight, bias)
     field, stride, groups = check_conv(input, weight, bias, field, stride, groups)
     if input.dim() == 3:
@@ -63,7 +63,8 @@ def frac_conv2d(
         # Depthwise with a channel multiplier: the depthwise kernels beat many tiny products.
         input, groups = _repeat_channels(input, weight.shape[0] // groups), weight.shape[0]
     fields = (field, 1.0, 1.0) if isinstance(field, Tensor) else (None, *field)
-    output: Tensor = _call(input, weight, bias, *fields, *stride, groups)
+    flops.teach_active_counters()
+    output: Tensor = _forward(input, weight, bias, *fields, *stride, groups)
     return output
 
 
@@ -74,11 +75,11 @@ def _repeat_channels(input: Tensor, times: int) -> Tensor:
     return input[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
 
 
-def _through_reference(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def _through_fallback(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     settings = Settings(*rest)
     settings.check(input, weight, bias)
-    with torch._C._DisableAutocast():
-        return reference.frac_conv2d(
+    with without_autocast(input.device.type):
+        return fallback.frac_conv2d(
             input,
             weight,
             bias,
@@ -91,6 +92,7 @@ def _through_reference(input: Tensor, weight: Tensor, bias: Tensor | None, *rest
 def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     settings = Settings(*rest)
     settings.check(input, weight, bias)
+    flops.register_formulas()  # For the compiler, which has imported the counter by now.
     return empty_map(input, settings.output_shape(input, weight))
 
 
@@ -113,10 +115,11 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs_input, needs_weight, needs_bias, needs_field = ctx.needs_input_grad[:4]
     needed = needs_input, needs_weight, needs_field
     if any(needed) and backward_is_native(input):
+        flops.teach_active_counters()
         found = _backward(grad, input, weight, field, *ctx.numbers, *needed)
     else:
         found = gradients_through(
-            lambda x, taps, sides: _through_reference(x, taps, None, sides, *ctx.numbers),
+            lambda x, taps, sides: _through_fallback(x, taps, None, sides, *ctx.numbers),
             (input, weight, field),
             needed,
             grad,
@@ -130,10 +133,10 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-register_fallback(_forward, _through_reference)
+register_fallback(_forward, _through_fallback)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, _fake_backward, lib=LIBRARY)
-_call = register_autograd(_forward, _save, _differentiate)
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
 flops.register_formulas()
 if extensions.load("cuda").module is not None:
     LIBRARY.impl(_forward, routes.forward, "CUDA")

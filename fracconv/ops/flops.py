@@ -1,19 +1,18 @@
 """Teaches torch's FlopCounterMode the convolution.
 
 Importing torch's module imports Triton, which takes longer than all of fracconv. So the formulas
-are registered once someone else has imported it.
+are registered when we find that someone else has imported it: on our import, or on a call.
 """
 
 import math
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 import torch
 
-_COUNTER = "torch.utils.flop_counter"
+from fracconv.torch_internals import dispatch_modes
+
 Shape = Sequence[int]
 
 
@@ -31,30 +30,24 @@ def _backward(grad: Shape, input: Shape, weight: Shape, *rest: Any, out_shape: A
     return _products(grad, weight) * ((needs_input or needs_field) + needs_weight)
 
 
-def _register(counter: ModuleType) -> None:
-    counter.register_flop_formula(torch.ops.fracconv.frac_conv2d)(_forward)
-    counter.register_flop_formula(torch.ops.fracconv.frac_conv2d_backward)(_backward)
+def register_formulas() -> dict[Any, Any]:
+    """Returns torch's entries for our ops: none, if its module has not been imported."""
+    module = sys.modules.get("torch.utils.flop_counter")
+    if module is None:
+        return {}
+    ops = torch.ops.fracconv
+    formulas = {ops.frac_conv2d: _forward, ops.frac_conv2d_backward: _backward}
+    for op, formula in formulas.items():
+        if op not in module.flop_registry:
+            module.register_flop_formula(op)(formula)
+    return {op: module.flop_registry[op] for op in formulas}
 
 
-class _RegisterOnImport:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _COUNTER:
-            return None
-        spec: Any = PathFinder.find_spec(name, path)
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            _register(module)
-
-        spec.loader.exec_module = execute_and_register
-        return spec  # type: ignore[no-any-return]
-
-
-def register_formulas() -> None:
-    if _COUNTER in sys.modules:
-        _register(sys.modules[_COUNTER])
-    else:
-        sys.meta_path.insert(0, _RegisterOnImport())
+def teach_active_counters() -> None:
+    """A counter copies torch's formulas when it is made, which may be before we registered."""
+    if torch.compiler.is_compiling():
+        return
+    for mode in dispatch_modes():
+        known = getattr(getattr(mode, "counter", None), "flop_registry", None)
+        if known is not None:
+            known.update(register_formulas() | known)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fracconv import extensions
-from fracconv.backends import NATIVE_DEVICES, is_transformed
+from fracconv.autocast import without_autocast
+from fracconv.backends import NATIVE_DEVICES
+from fracconv.torch_internals import is_transformed
 
 LIBRARY = torch.library.Library("fracconv", "DEF")
 
@@ -27,32 +29,6 @@ def register_fallback(op: Any, function: Callable[..., Any]) -> None:
     LIBRARY.impl(op, function, "CompositeExplicitAutograd")
 
 
-def register_autograd(
-    op: Any, save: Callable[..., None], differentiate: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Returns a quicker way to call `op`. Torch's wrapper costs more than a small kernel."""
-    torch.library.register_autograd(op, differentiate, setup_context=save, lib=LIBRARY)
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            output = op(*arguments)
-        save(ctx, arguments, output)
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-    function: Any = type(op.name().split("::")[1], (torch.autograd.Function,), methods)
-
-    def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return op(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return function.apply(*arguments)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*arguments)
-
-    return call
-
-
 def backward_is_native(tensor: Tensor) -> bool:
     """The backward kernels cannot themselves be differentiated or transformed."""
     device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else None
@@ -67,9 +43,9 @@ def gradients_through(
     needed: Sequence[bool],
     grad: Tensor,
 ) -> list[Tensor | None]:
-    """The gradients of a reference function, differentiable if grad mode is on."""
+    """The gradients of a plain-PyTorch function, differentiable if grad mode is on."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.enable_grad(), without_autocast(grad.device.type):
         # Aliases, or an input that was computed from another would be counted twice.
         aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         wanted = [

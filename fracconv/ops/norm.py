@@ -1,4 +1,4 @@
-"""BatchNorm and SiLU in one CPU kernel. The zoo trains with it; it is not a public operator."""
+"""torch.ops.fracconv.batch_norm_silu"""
 
 from typing import Any
 
@@ -7,60 +7,101 @@ from torch import Tensor, nn
 
 from fracconv.backends import runs_natively
 from fracconv.layout import is_channels_last
-from fracconv.ops.library import backward_is_native, define, gradients_through
+from fracconv.ops.library import (
+    LIBRARY,
+    backward_is_native,
+    define,
+    gradients_through,
+    register_fallback,
+)
+from fracconv.reference import norm as reference
+from fracconv.torch_internals import has_global_hooks, has_hooks
 
 _forward = define(
-    "_batch_norm_silu(Tensor input, Tensor weight, Tensor bias, float eps) "
+    "batch_norm_silu(Tensor input, Tensor weight, Tensor bias, float eps) "
     "-> (Tensor output, Tensor mean, Tensor variance)"
 )
 _backward = define(
-    "_batch_norm_silu_backward(Tensor grad_output, Tensor input, Tensor weight, Tensor bias, "
+    "batch_norm_silu_backward(Tensor grad_output, Tensor input, Tensor weight, Tensor bias, "
     "Tensor mean, Tensor variance, float eps) -> (Tensor, Tensor, Tensor)"
 )
 
 
-def batch_norm_silu(input: Tensor, norm: nn.Module) -> Tensor:
-    """silu(norm(input)), fused where `norm` is a plain BatchNorm2d in training on a CPU."""
-    if (
+def batch_norm_silu(input: Tensor, norm: nn.Module, silu: nn.Module | None = None) -> Tensor:
+    """silu(norm(input)), in one kernel when a plain `nn.BatchNorm2d` trains on a CPU.
+
+    In every other case, hooks on either module among them, it calls the modules.
+
+    Args:
+        input: (N, C, H, W). Only a channels-last one takes the kernel.
+        norm: Its running statistics are updated as if it had been called.
+        silu: The network's own activation module, if it has one.
+    """
+    plain_silu = silu is None or (type(silu) is nn.SiLU and not has_hooks(silu))
+    if not (plain_silu and _kernel_applies(input, norm)):
+        return (nn.functional.silu if silu is None else silu)(norm(input))
+    output: Tensor
+    output, mean, variance = _forward(input, norm.weight, norm.bias, norm.eps)
+    _track(norm, mean, variance, input.numel() // input.shape[1])
+    return output
+
+
+def _kernel_applies(input: Tensor, norm: nn.Module) -> bool:
+    return (
         type(norm) is nn.BatchNorm2d
         and norm.training
-        and norm.affine
-        and norm.track_running_stats
-        and norm.momentum is not None
-        and norm.weight.dtype == torch.float32
-        and not (norm._forward_hooks or norm._forward_pre_hooks or norm._backward_hooks)
+        and not torch.compiler.is_compiling()  # The compiler fuses the two by itself.
+        and isinstance(input, Tensor)
         and input.is_cpu
-        and input.dtype in (torch.float32, torch.bfloat16)
-        and not torch.compiler.is_compiling()
+        and input.dim() == 4
+        and input.is_floating_point()
         and is_channels_last(input)
-        and input.numel() > input.shape[1]
+        and input.numel() > 0
+        and norm.momentum is not None
+        and norm.track_running_stats
+        and all(
+            tensor is not None and tensor.dtype == _real_dtype(input) and tensor.is_contiguous()
+            for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+        )
+        and not (has_hooks(norm) or has_global_hooks())
         and runs_natively(input)
-    ):
-        output: Tensor = _Fused.apply(input, norm.weight, norm.bias, norm)
-        return output
-    return nn.functional.silu(norm(input))
+    )
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Any:
-        output, mean, variance = _forward(input, weight, bias, norm.eps)
-        count = input.numel() // input.shape[1]
-        norm.running_mean.lerp_(mean, norm.momentum)
-        norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
-        norm.num_batches_tracked.add_(1)
-        ctx.eps = norm.eps
-        ctx.save_for_backward(input, weight, bias, mean, variance)
-        return output
+def _real_dtype(input: Tensor) -> torch.dtype:
+    return torch.float64 if input.dtype == torch.float64 else torch.float32
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if backward_is_native(grad):
-            return *_backward(grad, *saved, ctx.eps), None
 
-        def unfused(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            normal = nn.functional.batch_norm(input, None, None, weight, bias, True, eps=ctx.eps)
-            return nn.functional.silu(normal)
+def _track(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
+    norm.running_mean.lerp_(mean, norm.momentum)
+    norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
+    norm.num_batches_tracked.add_(1)
 
-        return *gradients_through(unfused, saved[:3], ctx.needs_input_grad[:3], grad), None
+
+def _fake(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Either pass returns a channels-last map and two numbers for each channel."""
+    first, second = (input.new_empty(input.shape[1], dtype=_real_dtype(input)) for _ in range(2))
+    return torch.empty_like(input, memory_format=torch.channels_last), first, second
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.eps = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*tensors, *output[1:])
+
+
+def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    if grad.is_cpu and backward_is_native(grad):
+        return *_backward(grad, *saved, ctx.eps), None
+
+    def unfused(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return reference.batch_norm_silu(input, weight, bias, ctx.eps)[0]
+
+    return *gradients_through(unfused, saved[:3], ctx.needs_input_grad[:3], grad), None
+
+
+register_fallback(_forward, reference.batch_norm_silu)
+torch.library.register_fake(_forward, lambda input, *_: _fake(input), lib=LIBRARY)
+torch.library.register_fake(_backward, lambda grad, input, *_: _fake(input), lib=LIBRARY)
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)

@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fracconv import reference
 from fracconv.backends import runs_natively
-from fracconv.checks import check_simam
+from fracconv.checks import check_four_dimensions, check_simam
+from fracconv.fallback import simam as fallback
 from fracconv.layout import empty_map
 from fracconv.ops.library import (
     LIBRARY,
     backward_is_native,
     define,
     gradients_through,
-    register_autograd,
     register_fallback,
 )
 
@@ -25,20 +24,25 @@ _backward = define("simam_backward(Tensor grad_output, Tensor input, Tensor stat
 def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     """Scales each activation by how far it stands out in its channel (Yang et al., ICML 2021).
 
-    Per H x W plane, with d = x - mean(x) and v = sum(d^2) / max(H W - 1, 1):
+    Over a channel's n values in one sample, with d = x - mean(x) and v = sum(d^2) / max(n - 1, 1):
 
         y = x * sigmoid(d^2 / (4 (v + e_lambda)) + 1/2)
 
     Args:
-        input: (N, C, H, W). Statistics are taken in at least float32.
+        input: (N, C, L), (N, C, H, W) or (N, C, D, H, W). Statistics are taken in at least float32.
         e_lambda: Positive. The authors' ImageNet and COCO runs use 0.1.
 
     Returns:
         A tensor with the shape, dtype and memory format of `input`.
     """
+    e_lambda = check_simam(input, e_lambda)
+    if input.dim() == 3:
+        return simam(input.unsqueeze(2), e_lambda).squeeze(2)
+    if input.dim() == 5:
+        return simam(input.flatten(2, 3), e_lambda).reshape(input.shape)
     if not runs_natively(input):
-        return reference.simam(input, e_lambda)
-    output: Tensor = _call(input, check_simam(input, e_lambda))[0]
+        return fallback.simam(input, e_lambda)
+    output: Tensor = _forward(input, e_lambda)[0]
     return output
 
 
@@ -48,8 +52,18 @@ def _new_stats(input: Tensor) -> Tensor:
     )
 
 
-def _fake_forward(input: Tensor, e_lambda: float) -> tuple[Tensor, Tensor]:
+def _check(input: Tensor, e_lambda: float) -> None:
     check_simam(input, e_lambda)
+    check_four_dimensions(input)
+
+
+def _through_fallback(input: Tensor, e_lambda: float) -> tuple[Tensor, Tensor]:
+    _check(input, e_lambda)
+    return fallback.simam(input, e_lambda), _new_stats(input)
+
+
+def _fake_forward(input: Tensor, e_lambda: float) -> tuple[Tensor, Tensor]:
+    _check(input, e_lambda)
     return empty_map(input), _new_stats(input)
 
 
@@ -66,13 +80,11 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
         return None, None
     if backward_is_native(input):
         return _backward(grad, input, stats), None
-    (found,) = gradients_through(lambda x: reference.simam(x, ctx.e_lambda), [input], [True], grad)
+    (found,) = gradients_through(lambda x: fallback.simam(x, ctx.e_lambda), [input], [True], grad)
     return found, None
 
 
-register_fallback(
-    _forward, lambda input, e_lambda: (reference.simam(input, e_lambda), _new_stats(input))
-)
+register_fallback(_forward, _through_fallback)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, lambda grad, input, stats: empty_map(input), lib=LIBRARY)
-_call = register_autograd(_forward, _save, _differentiate)
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)

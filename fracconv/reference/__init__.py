@@ -1,4 +1,4 @@
-"""The three operators in plain PyTorch: their definition, and the fallback."""
+"""The definition of each op, in plain PyTorch that is written to be read."""
 
 from fracconv.reference.assign import dynamic_k_assign
 from fracconv.reference.conv import frac_conv2d

@@ -1,24 +1,12 @@
-"""Fractional convolution in plain PyTorch.
-
-Each axis is either folded into the weight, or sampled: the input is interpolated at every tap, and
-conv2d takes the samples as further channels, or with groups steps over them side by side.
-"""
-
-import itertools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+"""Fractional convolution, defined: sample the input at every tap, then weigh and sum."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fracconv.autocast import autocast_conv, without_autocast
-from fracconv.backends import can_read_values, is_eager, is_exporting, is_learning
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
-from fracconv.layout import is_channels_last, laid_out_like
-from fracconv.reference.sampling import side_by_side, tap_samples
-from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, fold, folded_radius
+from fracconv.layout import laid_out_like
 
 
 def frac_conv2d(
@@ -36,112 +24,52 @@ def frac_conv2d(
     if input.dim() == 3:
         return frac_conv2d(input[None], weight, bias, field=field, stride=stride, groups=groups)[0]
 
-    axes, learns = _axes(field, weight), is_learning(field)
-    steps = [min(step, MAX_SIDE) for step in stride]
-    sampled = _axes_to_sample(input, weight, axes, steps, learns)
-    y, x = (None if sampled[i] or axes[i].dilation else axes[i].known for i in (0, 1))
-    growth = (field - field.detach()).nan_to_num() if is_learning(field) else None
-    source, weight = input, fold(weight, (y, x), growth)
-    padding, dilation = [0, 0], [1, 1]
-    for index, axis in enumerate(axes):
-        if not sampled[index]:
-            dilation[index] = axis.dilation or 1
-            padding[index] = dilation[index] * (int(axis.pixels) - 1) // 2
-            continue
-        dim = 2 + index
-        samples = tap_samples(source, dim, axis.taps, axis.field, axis.known, steps[index])
-        if groups == 1:
-            source, weight = torch.cat(samples, 1), torch.cat(weight.split(1, dim), 1)
-        else:
-            source = side_by_side(samples, dim, not is_exporting() and is_channels_last(input))
-        steps[index] = 1 if groups == 1 else axis.taps
-
-    # In bfloat16, oneDNN gets the weight's gradient wrong at some shapes, and never returns from
-    # some wide depthwise kernels (seen in torch 2.14).
-    risky = input.is_cpu and input.dtype == torch.bfloat16 and (groups > 1 or is_learning(weight))
-    dtype = torch.float32 if risky else input.dtype
-    source, weight, bias = (
-        source.to(dtype),
-        weight.to(dtype),
-        bias if bias is None else bias.to(dtype),
-    )
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    rows = sample(x, 2, weight.shape[2], field[0], stride[0])  # (N, C, kh, y, W)
+    samples = sample(rows, 4, weight.shape[3], field[1], stride[1])  # (N, C, kh, y, kw, x)
     with without_autocast(input.device.type):
-        output = F.conv2d(source, weight, bias, steps, padding, dilation, groups).to(input.dtype)
-    return output if is_exporting() else laid_out_like(output, input)
+        output = torch.einsum(
+            "ngcaybx,gocab->ngoyx",
+            samples.unflatten(1, (groups, weight.shape[1])),
+            weight.to(x.dtype).unflatten(0, (groups, -1)),
+        ).flatten(1, 2)
+    if bias is not None:
+        output = output + bias[:, None, None]
+    return laid_out_like(output.to(input.dtype), input)
 
 
-class _Axis(NamedTuple):
-    taps: int
-    field: float | Tensor
-    known: float | None  # The field's value, if Python may know it.
-    dilation: int | None  # If the taps lie on pixels, and will stay there.
-    pixels: float  # How wide conv2d's kernel is unless the axis is sampled.
+def sample(x: Tensor, dim: int, taps: int, field: float | Tensor, stride: int) -> Tensor:
+    """Replaces axis `dim` by (taps, outputs): x, interpolated at each tap of each output.
+
+    Tap i lies (i - (taps - 1) / 2) (field - 1) / (taps - 1) pixels from the output's centre. It
+    mixes the pixel nearer the centre with the next one outwards, so for a tap that lies on a pixel
+    the gradient is that of a growing field.
+    """
+    # In float64 where the device has it, which is exact wherever a tap lies on a pixel.
+    precise = torch.float32 if x.device.type == "mps" else torch.float64
+    half_steps = torch.arange(1 - taps, taps, 2, device=x.device)
+    span = _span(field, taps, precise)
+    distance = half_steps.abs().to(precise) * span / (2 * max(taps - 1, 1))
+    whole, outward = distance.detach().floor(), half_steps.sign()
+    near = whole.nan_to_num().clamp(max=MAX_SIDE).long() * outward
+
+    size, later_axes = x.shape[dim], x.dim() - 1 - dim
+    centres = torch.arange(0, size, min(stride, MAX_SIDE), device=x.device)
+    padded = F.pad(x, [0, 0] * later_axes + [1, 0])  # Index 0 stands for all that is outside.
+
+    def pixels_at(offsets: Tensor) -> Tensor:
+        index = (offsets[:, None] + centres).flatten()
+        found = padded.index_select(dim, torch.where((index >= 0) & (index < size), index + 1, 0))
+        return found.reshape(*x.shape[:dim], taps, centres.shape[0], *x.shape[dim + 1 :])
+
+    fraction = (distance - whole).to(x.dtype).reshape(taps, 1, *[1] * later_axes)
+    return pixels_at(near).lerp(pixels_at(near + outward), fraction)
 
 
-def _axes(field: tuple[float, float] | Tensor, weight: Tensor) -> list[_Axis]:
-    kernel_size, learns = [int(size) for size in weight.shape[2:]], is_learning(field)
-    sides: Sequence[float | Tensor]
-    values: Sequence[float | None]
+def _span(field: float | Tensor, taps: int, dtype: torch.dtype) -> float | Tensor:
+    """The distance from the first tap to the last. A tensor's field under 1 acts as 1."""
     if not isinstance(field, Tensor):
-        sides = values = field
-    elif can_read_values(field) and all(1 <= side < math.inf for side in field.tolist()):
-        values = field.tolist()
-        sides = field.unbind() if learns else field.tolist()
-    else:
-        sides, values = _tensor_sides(field, kernel_size), (None, None)
-
-    axes = []
-    for index, taps in enumerate(kernel_size):
-        side, known = sides[index], values[index]
-        if taps == 1:
-            # While a field learns, even this axis is folded, so that it gets a gradient of zero.
-            axes.append(_Axis(1, side, 1, None if learns else 1, 1))
-        elif known is None or known > MAX_FOLDED_FIELD:
-            axes.append(_Axis(taps, side, known, None, math.inf))
-        elif not learns and (dilation := exact_dilation(taps, known)):
-            axes.append(_Axis(taps, side, known, dilation, taps))
-        else:
-            axes.append(_Axis(taps, side, known, None, 2 * folded_radius(taps, known, learns) + 1))
-    return axes
-
-
-def _tensor_sides(field: Tensor, kernel_size: list[int]) -> list[Tensor]:
-    sides = [field[axis] if kernel_size[axis] > 1 else field[axis].nan_to_num() for axis in (0, 1)]
-    nan_unless_finite = (sides[0] * 0 + sides[1] * 0).detach()
+        return min(field, 1e30) - 1
+    field = field.nan_to_num() if taps == 1 else field
     # Not clamp, whose gradient at exactly 1 differs between releases of torch.
-    return [torch.where(side < 1, 1, side) + nan_unless_finite for side in sides]
-
-
-def _axes_to_sample(
-    input: Tensor, weight: Tensor, axes: list[_Axis], steps: list[int], learns: bool
-) -> Sequence[bool]:
-    """An exported graph samples only what it must."""
-    choices = [[axis.pixels == math.inf] for axis in axes]
-    for axis, choice in zip(axes, choices, strict=True):
-        if axis.taps < axis.pixels < math.inf and not is_exporting():
-            choice.append(True)
-    if len(choices[0]) == len(choices[1]) == 1:
-        return choices[0] + choices[1]
-    outputs, inputs = int(weight.shape[0]), int(weight.shape[1])
-    # Costs are in conv2d's multiply-adds for each element of the input, as measured on a CPU.
-    per_group = outputs * inputs // int(input.shape[1])
-    width = max(input.itemsize, 4 * is_learning(weight))
-    product = 2 * per_group if inputs == 1 else max(per_group, 16) * (width / 4) ** 0.75
-    # A compiled graph must not depend on the input's size.
-    elements = max(input.numel(), 1) if is_eager(input) else 2**20
-
-    def cost(sampled: Sequence[bool]) -> float:
-        kernel, made, total = 1.0, 1.0, 0.0
-        for axis, step, is_sampled in zip(axes, steps, sampled, strict=True):
-            kernel *= axis.taps if is_sampled else axis.pixels
-            if is_sampled:
-                total += 60 * made + 4e5 * (1 + axis.taps) / elements
-                made *= axis.taps / step
-                total += (200 if learns else 100) * made
-        folding = 60 * outputs * inputs / elements
-        return total + kernel * (product / (steps[0] * steps[1]) + folding)
-
-    best, *others = itertools.product(*choices)
-    for other in others:
-        best = other if cost(other) < cost(best) else best
-    return best
+    return torch.where(field < 1, 1, field).to(dtype) - 1 + 0 * field.detach()  # NaN if infinite.

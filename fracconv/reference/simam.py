@@ -1,26 +1,20 @@
-"""SimAM in plain PyTorch."""
+"""SimAM, defined."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
-from fracconv.backends import is_exporting
 from fracconv.checks import check_simam
-from fracconv.layout import laid_out_like
 
 
 def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     """See `fracconv.simam`."""
     e_lambda = check_simam(input, e_lambda)
     x = input.to(torch.promote_types(input.dtype, torch.float32))
-    # Measured from the first pixel, so that a large mean costs no precision.
-    shifted = x - x[:, :, :1, :1].detach()
-    squares = shifted.sub_(shifted.mean((2, 3), keepdim=True)).square()
-    if is_exporting():  # As a tensor, so that the graph works at any size.
-        degrees: Any = (torch.ones_like(x[:1, :1]).sum() - 1).clamp(min=1)
-    else:
-        degrees = torch.sym_max(x.shape[2] * x.shape[3] - 1, 1)
-    sharpness = 0.25 / (squares.sum((2, 3), keepdim=True) / degrees + e_lambda)
-    output = (x * (squares * sharpness).add_(0.5).sigmoid_()).to(input.dtype)
-    return output if is_exporting() else laid_out_like(output, input)
+    space = tuple(range(2, x.dim()))
+    deviation = x - x.mean(space, keepdim=True)
+    # Again, which takes out the first mean's rounding error, however large that mean was.
+    squares = (deviation - deviation.mean(space, keepdim=True)).square()
+    variance = squares.sum(space, keepdim=True) / max(math.prod(x.shape[2:]) - 1, 1)
+    return (x * torch.sigmoid(squares / (4 * (variance + e_lambda)) + 0.5)).to(input.dtype)

@@ -15,34 +15,38 @@
 namespace fracconv::FRACCONV_ISA {
 namespace {
 
-using Floats = Vec<float>;
-
+template <typename Real>
 struct Pair {
-  Floats first, second;
+  Vec<Real> first, second;
 };
 
-FRACCONV_INLINE Floats logistic(Floats z) { return 1.f / (1.f + exp(smaller(-z, Floats(80.f)))); }
-
-FRACCONV_INLINE Floats silu_slope(Floats z) {
-  const Floats gate = logistic(z);
-  return gate * (1.f + z * (1.f - gate));
+template <typename Real>
+FRACCONV_INLINE Vec<Real> logistic(Vec<Real> z) {
+  return Real(1) / (Real(1) + exp(smaller(-z, Vec<Real>(Real(80)))));
 }
 
+template <typename Real>
+FRACCONV_INLINE Vec<Real> silu_slope(Vec<Real> z) {
+  const Vec<Real> gate = logistic(z);
+  return gate * (Real(1) + z * (Real(1) - gate));
+}
+
+template <typename Real>
 class Sweeps {
  public:
   explicit Sweeps(const Map& map)
       : channels_(map.channels),
         size_(map.size()),
-        period_(std::lcm<int64_t>(channels_, 4 * kLanes<float>)),
+        period_(std::lcm<int64_t>(channels_, 4 * kLanes<Real>)),
         chunk_(period_ * std::max<int64_t>(32, 16384 / period_)),
         chunks_((size_ + chunk_ - 1) / chunk_) {}
 
   // `value(channel)` for each place in a period.
   template <typename Value>
-  std::vector<float> table(Value value) const {
-    std::vector<float> values(period_);
+  std::vector<Real> table(Value value) const {
+    std::vector<Real> values(period_);
     for (int64_t i = 0; i < period_; ++i)
-      values[i] = i < channels_ ? float(value(i)) : values[i - channels_];
+      values[i] = i < channels_ ? Real(value(i)) : values[i - channels_];
     return values;
   }
 
@@ -50,12 +54,12 @@ class Sweeps {
   // seconds.
   template <typename Terms>
   std::vector<double> means(Terms terms) const {
-    Scratch<float> partial(chunks_ * 2 * period_);
+    Scratch<Real> partial(chunks_ * 2 * period_);
     parallel_for(chunks_, 1, [&](int64_t begin, int64_t end) {
-      std::fill(&partial[begin * 2 * period_], &partial[0] + end * 2 * period_, 0.f);
+      std::fill(&partial[begin * 2 * period_], &partial[0] + end * 2 * period_, Real(0));
       for (int64_t chunk = begin; chunk < end; ++chunk) {
-        float *firsts = &partial[chunk * 2 * period_], *seconds = firsts + period_;
-        sweep(chunk, terms, [&](int64_t, int64_t place, Pair pair, auto part) {
+        Real *firsts = &partial[chunk * 2 * period_], *seconds = firsts + period_;
+        sweep(chunk, terms, [&](int64_t, int64_t place, Pair<Real> pair, auto part) {
           store(firsts + place, load(firsts + place) + covered(pair.first, part));
           store(seconds + place, load(seconds + place) + covered(pair.second, part));
         });
@@ -75,7 +79,7 @@ class Sweeps {
   void write(T* target, Value value) const {
     parallel_for(chunks_, 1, [&](int64_t begin, int64_t end) {
       for (int64_t chunk = begin; chunk < end; ++chunk) {
-        sweep(chunk, value, [=](int64_t element, int64_t, Floats result, auto part) {
+        sweep(chunk, value, [=](int64_t element, int64_t, Vec<Real> result, auto part) {
           store(target + element, result, part);
         });
       }
@@ -87,7 +91,7 @@ class Sweeps {
   FRACCONV_INLINE void sweep(int64_t chunk, Compute compute, Use use) const {
     const int64_t end = std::min(size_, (chunk + 1) * chunk_);
     for (int64_t start = chunk * chunk_; start < end; start += period_) {
-      each_vector_overlapped<float>(
+      each_vector_overlapped<Real>(
           std::min(period_, end - start),
           [=](int64_t place, auto part) { return compute(start + place, place, part); },
           [=](int64_t place, auto result, auto part) { use(start + place, place, result, part); });
@@ -97,69 +101,74 @@ class Sweeps {
   int64_t channels_, size_, period_, chunk_, chunks_;
 };
 
-template <typename T>
-void find_statistics(const NormParams& params, const Sweeps& sweeps) {
+template <typename T, typename Real>
+void find_statistics(const NormParams& params, const Sweeps<Real>& sweeps) {
   const T* x = params.input.as<T>();
   const int64_t channels = params.input.channels, rows = params.input.size() / channels;
   // Sums are taken about a rough mean, or a large mean would swamp the variance.
   const int64_t samples = std::min<int64_t>(rows, 13);
-  const std::vector<float> origins = sweeps.table([&](int64_t channel) {
+  const std::vector<Real> origins = sweeps.table([&](int64_t channel) {
     double sum = 0;
     for (int64_t i = 0; i < samples; ++i) sum += widen(x[i * rows / samples * channels + channel]);
     return sum / double(samples);
   });
   const std::vector<double> means =
       sweeps.means([x, origin = origins.data()](int64_t element, int64_t place, auto part) {
-        const Floats offset = load(x + element, part) - load(origin + place);
-        return Pair{offset, offset * offset};
+        const Vec<Real> offset = load(x + element, part) - load(origin + place);
+        return Pair<Real>{offset, offset * offset};
       });
   for (int64_t channel = 0; channel < channels; ++channel) {
     const double offset = means[channel];
-    params.mean[channel] = float(origins[channel] + offset);
-    params.variance[channel] = float(std::max(means[channels + channel] - offset * offset, 0.0));
+    params.mean.as<Real>()[channel] = Real(origins[channel] + offset);
+    params.variance.as<Real>()[channel] =
+        Real(std::max(means[channels + channel] - offset * offset, 0.0));
   }
 }
 
 template <typename T>
 void run(const NormParams& params) {
-  const Sweeps sweeps(params.input);
+  using Real = RealOf<T>;
+  const Sweeps<Real> sweeps(params.input);
   const T *x = params.input.as<T>(), *dy = params.grad_output.as<T>();
   if (!dy) find_statistics<T>(params, sweeps);
 
-  const auto precision = [&](int64_t c) { return 1 / std::sqrt(params.variance[c] + params.eps); };
-  const auto means = sweeps.table([&](int64_t c) { return params.mean[c]; });
-  const auto scales = sweeps.table([&](int64_t c) { return params.weight[c] * precision(c); });
-  const auto biases = sweeps.table([&](int64_t c) { return params.bias[c]; });
-  const float *mean = means.data(), *scale = scales.data(), *bias = biases.data();
+  const auto precision = [&](int64_t c) {
+    return 1 / std::sqrt(params.variance.as<Real>()[c] + params.eps);
+  };
+  const auto means = sweeps.table([&](int64_t c) { return params.mean.as<Real>()[c]; });
+  const auto scales =
+      sweeps.table([&](int64_t c) { return params.weight.as<Real>()[c] * precision(c); });
+  const auto biases = sweeps.table([&](int64_t c) { return params.bias.as<Real>()[c]; });
+  const Real *mean = means.data(), *scale = scales.data(), *bias = biases.data();
   // The centred input, and what goes into SiLU.
   const auto normalise = [=](int64_t element, int64_t place, auto part) {
-    const Floats centred = load(x + element, part) - load(mean + place);
-    return Pair{centred, centred * load(scale + place) + load(bias + place)};
+    const Vec<Real> centred = load(x + element, part) - load(mean + place);
+    return Pair<Real>{centred, centred * load(scale + place) + load(bias + place)};
   };
   if (!dy) {
     return sweeps.write(params.result.as<T>(), [=](int64_t element, int64_t place, auto part) {
-      const Floats z = normalise(element, place, part).second;
+      const Vec<Real> z = normalise(element, place, part).second;
       return z * logistic(z);
     });
   }
 
   const std::vector<double> pulls = sweeps.means([=](int64_t element, int64_t place, auto part) {
     const auto [centred, z] = normalise(element, place, part);
-    const Floats dz = load(dy + element, part) * silu_slope(z);
-    return Pair{dz, dz * centred};
+    const Vec<Real> dz = load(dy + element, part) * silu_slope(z);
+    return Pair<Real>{dz, dz * centred};
   });
   const int64_t channels = params.input.channels, rows = params.input.size() / channels;
   for (int64_t c = 0; c < channels; ++c) {
-    params.grad_bias[c] = float(pulls[c] * double(rows));
-    params.grad_weight[c] = float(pulls[channels + c] * double(rows) * precision(c));
+    params.grad_bias.as<Real>()[c] = Real(pulls[c] * double(rows));
+    params.grad_weight.as<Real>()[c] = Real(pulls[channels + c] * double(rows) * precision(c));
   }
   const auto shifts = sweeps.table([&](int64_t c) { return pulls[c]; });
   const auto tilts =
       sweeps.table([&](int64_t c) { return pulls[channels + c] * precision(c) * precision(c); });
-  const float *shift = shifts.data(), *tilt = tilts.data();
+  const Real *shift = shifts.data(), *tilt = tilts.data();
   sweeps.write(params.result.as<T>(), [=](int64_t element, int64_t place, auto part) {
     const auto [centred, z] = normalise(element, place, part);
-    const Floats dz = load(dy + element, part) * silu_slope(z);
+    const Vec<Real> dz = load(dy + element, part) * silu_slope(z);
     return load(scale + place) * (dz - load(shift + place) - centred * load(tilt + place));
   });
 }
@@ -170,6 +179,6 @@ void run(const NormParams& params) {
 template <>
 void fracconv::batch_norm_silu<fracconv::FRACCONV_ISA::kTarget>(const NormParams& params,
                                                                 Context&) {
-  if (params.input.dtype == DType::bfloat16) return FRACCONV_ISA::run<BFloat16>(params);
-  FRACCONV_ISA::run<float>(params);
+  with_dtype(params.input.dtype,
+             [&](auto element) { FRACCONV_ISA::run<decltype(element)>(params); });
 }
