@@ -13,6 +13,8 @@ from detectors.data.images import Rendering
 from detectors.errors import UserError, integer_in
 from detectors.support.torch_internals import assert_on_device
 
+# Scoring keeps detections down to this score, in validation as in `eval`.
+SCORING_FLOOR = 0.001
 Boxes = dict[str, Tensor]
 State = dict[str, Tensor]
 
