@@ -1,1 +1,1 @@
-"""Races the operators against the best alternatives: `python -m benchmarks --help`."""
+"""Times the operators against the best alternatives: `python -m benchmarks --help`."""

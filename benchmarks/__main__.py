@@ -1,15 +1,20 @@
 """python -m benchmarks [conv|simam|assign|zoo|sweep] [--device D] [--quick]"""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
+import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, harness, report, simam, sweep, zoo
+from benchmarks import assign, conv, harness, records, report, simam, sweep, zoo
+from benchmarks.tables import RESULTS
 
 OPS = {"conv": conv.cases, "simam": simam.cases, "assign": assign.cases}
 SUITES = {**OPS, "zoo": zoo.cases}
@@ -19,9 +24,9 @@ AVX2 = dict.fromkeys(("FRACCONV_CPU_ISA", "ATEN_CPU_CAPABILITY"), "avx2")
 AVX2 |= dict.fromkeys(("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"), "AVX2")
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks", description="Race fracconv against the alternatives."
+        prog="python -m benchmarks", description="Time fracconv against the alternatives."
     )
     parser.add_argument("op", nargs="?", choices=[*SUITES, "sweep"], help="default: the three ops")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -35,14 +40,18 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, default=Path("results"), help="folder for the JSON and the plot"
     )
+    parser.add_argument("--keep", metavar="NAME", help="also save benchmarks/results/NAME.json")
+    parser.add_argument(
+        "--resume", action="store_true", help="keep the cases already in --out, and time the rest"
+    )
     parser.add_argument("--threads", type=int, help="default: torch's")
-    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="hold us and the alternatives to AVX2")
+    parser.add_argument("--seed", type=int, default=0)
     drawing = parser.add_argument_group("sweep")
-    drawing.add_argument("--seed", type=int, default=0)
     drawing.add_argument("--only", choices=list(OPS), help="default: the three ops")
     drawing.add_argument("--cases", type=int, help=f"for each op; default: {sweep.COUNTS}")
     drawing.add_argument("--through", choices=sweep.INTERFACES, help="default: the first three")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     for name in ("threads", "cases"):
         if (count := getattr(arguments, name)) is not None and count < 1:
             parser.error(f"--{name} must be at least 1, got {count}")
@@ -60,48 +69,48 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def race_suites(
-    arguments: argparse.Namespace, device: torch.device, console: Console
-) -> list[harness.Race]:
-    on_gpu = device.type == "cuda"
-    names = [arguments.dtype] if arguments.dtype else DTYPES[: 1 + on_gpu]
-    seconds = 0.02 if on_gpu else 0.1 if arguments.quick else 0.4
-    races: list[harness.Race] = []
+def chosen_cases(
+    arguments: argparse.Namespace, device: torch.device
+) -> Iterator[tuple[torch.dtype, harness.Case]]:
+    if arguments.op == "sweep":
+        for op in [arguments.only] if arguments.only else sweep.COUNTS:
+            count = arguments.cases or sweep.COUNTS[op] // (8 if arguments.quick else 1)
+            yield from sweep.cases(op, arguments.seed, count, device, arguments.through)
+        return
+    names = [arguments.dtype] if arguments.dtype else DTYPES[: 1 + (device.type == "cuda")]
     for op in [arguments.op] if arguments.op else OPS:
-        first = len(races)
-        with console.status(op, refresh_per_second=1) as status:
-            for dtype in (getattr(torch, name) for name in names):
-                torch.manual_seed(0)
-                for case in SUITES[op](device, dtype, arguments.quick):
-                    status.update(f"{op}: {case.shape}, {case.mode}")
-                    harness.check(case)
-                    modes = [False, True][: 1 + (on_gpu and op in OPS)]
-                    for graphs in [] if arguments.check_only else modes:
-                        races.append(harness.race(case, device, dtype, seconds, graphs))
-        console.print(f"{op}: every alternative gave the same results as fracconv.")
-        report.print_tables(races[first:], console)
-    return races
+        for dtype in (getattr(torch, name) for name in names):
+            torch.manual_seed(arguments.seed)
+            yield from ((dtype, case) for case in SUITES[op](device, dtype, arguments.quick))
 
 
-def race_sweep(
-    arguments: argparse.Namespace, device: torch.device, console: Console
-) -> list[harness.Race]:
-    races = []
-    for op in [arguments.only] if arguments.only else OPS:
-        count = arguments.cases or sweep.COUNTS[op] // (8 if arguments.quick else 1)
-        timed = not arguments.check_only
-        with console.status(op, refresh_per_second=1) as status:
-            for race in sweep.races(op, arguments.seed, count, device, arguments.through, timed):
-                status.update(f"{op}: {race.shape}")
-                races.append(race)
-        console.print(f"{op}: the kernels and the fallback gave the same results.")
-    if races:
-        sweep.print_tables(races, console)
-    return races
+def measure(
+    case: harness.Case, device: torch.device, dtype: torch.dtype, arguments: argparse.Namespace
+) -> list[harness.Comparison]:
+    """Checks the results, then times the case. On a GPU, it does so under CUDA graphs as well."""
+    (sweep if arguments.op == "sweep" else harness).check(case)
+    if arguments.check_only:
+        return []
+    if arguments.op == "sweep":
+        return [sweep.compare(case, device, dtype)]
+    on_gpu = device.type == "cuda"
+    seconds = 0.02 if on_gpu else 0.1 if arguments.quick else 0.4
+    modes = [False, True] if on_gpu and case.contenders[0].capturable else [False]
+    return [harness.compare(case, device, dtype, seconds, graphs) for graphs in modes]
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def earlier_results(path: Path, about: dict[str, Any]) -> list[harness.Comparison]:
+    if not path.exists():
+        return []
+    record = json.loads(path.read_text("utf-8"))
+    for name in ("seed", "commit", "hardware"):
+        if record["about"][name] != about[name]:
+            sys.exit(f"{path} is from another {name}, {record['about'][name]}; leave out --resume")
+    return [report.from_row(row) for row in record["cases"]]
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(words)
     if arguments.avx2 and not AVX2.items() <= os.environ.items():
         sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | AVX2))
     if arguments.threads:
@@ -110,17 +119,42 @@ def main() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cudnn.benchmark = True
-    console, facts = Console(width=None if Console().is_terminal else 160), report.hardware(device)
-    console.print(", ".join(f"{name}: {value}" for name, value in facts.items()), highlight=False)
+    console = Console(width=None if Console().is_terminal else 160, highlight=False, markup=False)
+    about = records.about(device, arguments.seed)
+    console.print(", ".join(f"{name}: {value}" for name, value in about["hardware"].items()))
 
-    sweeping = arguments.op == "sweep"
-    if races := (race_sweep if sweeping else race_suites)(arguments, device, console):
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        stem = arguments.out / f"{arguments.op or 'all'}-{device.type}"
-        report.save_json(races, facts, stem.with_suffix(".json"))
-        rows = (sweep if sweeping else report).ratios_by_row(races)
-        report.save_plot(rows, facts, stem.with_suffix(".png"))
-        console.print(f"Saved {stem}.json and {stem}.png", markup=False, highlight=False)
+    layout = sweep if arguments.op == "sweep" else report
+    path = arguments.out / f"{arguments.op or 'all'}-{device.type}.json"
+    results = earlier_results(path, about) if arguments.resume else []
+    done = {(result.shape, result.mode, f"torch.{result.dtype}") for result in results}
+
+    def save(path: Path) -> None:
+        figures = {"summaries": layout.summaries(results), "cases": report.as_rows(results)}
+        records.save(path, {"about": about, **figures})
+
+    failures = 0
+    with console.status("", refresh_per_second=1) as status:
+        for dtype, case in chosen_cases(arguments, device):
+            if (case.shape, case.mode, str(dtype)) in done:
+                continue
+            status.update(f"{case.op}: {case.shape}, {case.mode}")
+            try:
+                results += measure(case, device, dtype, arguments)
+            except (AssertionError, RuntimeError):  # Wrong results, or too little memory.
+                failures += 1
+                print(f"{case.op}: {case.shape}, {case.mode}, {dtype}", file=sys.stderr)
+                traceback.print_exc()
+            if results:
+                save(path)
+    if results:
+        layout.print_tables(results, console)
+        report.save_plot(layout.ratios_by_row(results), about["hardware"], path.with_suffix(".png"))
+        console.print(f"Saved {path} and {path.with_suffix('.png')}")
+    if failures:
+        sys.exit(f"{failures} of the cases failed; see above.")
+    console.print("Every result passed its check.")
+    if arguments.keep and results:
+        save(RESULTS / f"{arguments.keep}.json")
 
 
 if __name__ == "__main__":

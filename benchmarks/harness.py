@@ -27,9 +27,11 @@ if _LIBC:
 
 @dataclass
 class Contender:
+    """One way to do a case's work: ours, or an alternative."""
+
     name: str
     run: Callable[[], Results]
-    # Contenders with one `against` are routes to one end, and the fastest of them counts.
+    # Of the contenders that share this name, only the fastest counts.
     against: str | None = None
     # A yardstick, such as a plain copy, does other work, so its results are not compared.
     yardstick: bool = False
@@ -58,7 +60,9 @@ class Timing:
 
 
 @dataclass
-class Race:
+class Comparison:
+    """The times of every contender on one case."""
+
     op: str
     shape: str
     mode: str
@@ -117,41 +121,37 @@ def check(case: Case, trusted: Collection[str] | None = None) -> list[str]:
 
 
 def without_slow_routes(case: Case, device: torch.device) -> Case:
-    """Drops each route that one trial shows to be far behind another to the same end."""
+    """Drops each plain-PyTorch route that one trial shows to be far behind the fastest."""
     trial = {c.name: min(_clock(device)(c.run, 1)) for c in case.contenders if c.against == BEST}
     slow = {name for name, ms in trial.items() if ms > 2 * min(trial.values()) + 1}
     return replace(case, contenders=[c for c in case.contenders if c.name not in slow])
 
 
-def race(
+def compare(
     case: Case,
     device: torch.device,
     dtype: torch.dtype,
     seconds: float,
     graphs: bool = False,
     memory: bool = True,
-) -> Race:
+) -> Comparison:
     """Gives each contender about `seconds`, over five turns."""
-    turns, clock = 5, _clock(device)
+    turns, most = 5, 40 if device.type == "cuda" else 400
     # One that cannot be captured runs as it is: that is what its users get.
-    runs = [_captured(c.run) if graphs and c.capturable else c.run for c in case.contenders]
-    repeats = [
-        max(
-            1,
-            min(
-                int(seconds * 1e3 / turns / min(clock(run, 2))),
-                40 if device.type == "cuda" else 400,
-            ),
-        )
-        for run in runs
+    clocks = [
+        functools.partial(_cuda_ms, _captured(contender.run), from_idle=False)
+        if graphs and contender.capturable
+        else functools.partial(_clock(device), contender.run)
+        for contender in case.contenders
     ]
-    samples: list[list[float]] = [[] for _ in runs]
+    repeats = [max(1, min(int(seconds * 1e3 / turns / min(clock(2))), most)) for clock in clocks]
+    samples: list[list[float]] = [[] for _ in clocks]
     for _ in range(turns):
-        for run, count, times in zip(runs, repeats, samples, strict=True):
+        for clock, count, times in zip(clocks, repeats, samples, strict=True):
             # The first run after another contender's finds cold caches and is left out.
-            times += clock(run, count + 1)[1:] if count > 1 else clock(run, 1)
+            times += clock(count + 1)[1:] if count > 1 else clock(1)
 
-    result = Race(
+    result = Comparison(
         case.op,
         case.shape,
         case.mode,
@@ -189,10 +189,13 @@ def _larger_than_l2() -> Tensor:
     return torch.empty(max(4 * cache, 2**26), dtype=torch.uint8, device="cuda")
 
 
-def _cuda_ms(run: Callable[[], object], count: int) -> list[float]:
+def _cuda_ms(run: Callable[[], object], count: int, from_idle: bool = True) -> list[float]:
+    """From an idle GPU, a time includes the Python that launches the work."""
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
     for start, end in events:
         _larger_than_l2().zero_()
+        if from_idle:
+            torch.cuda.synchronize()
         start.record()
         run()
         end.record()

@@ -1,63 +1,40 @@
-"""Tables, JSON and a plot of the races."""
+"""Tables, summaries and a plot of the comparisons."""
 
 import dataclasses
-import json
-import platform
-import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.harness import OURS, Race
-from fracconv import backend, extensions
+from benchmarks.harness import OURS, Comparison, Timing
 
 
-def hardware(device: torch.device) -> dict[str, str]:
-    facts = {"torch": str(torch.__version__), "backend": backend(device)}
-    if device.type == "cuda":
-        return {
-            "device": torch.cuda.get_device_name(device),
-            **facts,
-            "cudnn": str(torch.backends.cudnn.version()),
-        }
-    cpuinfo = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    facts = {
-        "device": names[0] if names else platform.machine(),
-        "threads": str(torch.get_num_threads()),
-        **facts,
-    }
-    module = extensions.load("cpu").module
-    return {**facts, "instruction set": module.instruction_set()} if module else facts
-
-
-def _grouped(races: list[Race]) -> dict[str, list[Race]]:
+def _grouped(results: list[Comparison]) -> dict[str, list[Comparison]]:
     groups = defaultdict(list)
-    for race in races:
+    for result in results:
         groups[
-            f"{race.op}, {race.dtype}, {race.mode}{', CUDA graphs' if race.graphs else ''}"
-        ].append(race)
+            f"{result.op}, {result.dtype}, {result.mode}{', CUDA graphs' if result.graphs else ''}"
+        ].append(result)
     return groups
 
 
-def _peers(group: list[Race]) -> dict[str, list[float]]:
-    """Each alternative, with our speed-up in the races that it ran."""
+def _peers(group: list[Comparison]) -> dict[str, list[float]]:
+    """Each alternative, with our speed-up in the results that it ran."""
     peers = defaultdict(list)
-    for race in group:
-        for peer, ratio in race.speedups().items():
+    for result in group:
+        for peer, ratio in result.speedups().items():
             peers[peer].append(ratio)
     return peers
 
 
-def print_tables(races: list[Race], console: Console) -> None:
-    for title, group in _grouped(races).items():
-        speedups = [race.speedups() for race in group]
+def print_tables(results: list[Comparison], console: Console) -> None:
+    for title, group in _grouped(results).items():
+        speedups = [result.speedups() for result in group]
         peers, unit = _peers(group), group[0].unit
         table = Table(
             "shape",
@@ -67,13 +44,13 @@ def print_tables(races: list[Race], console: Console) -> None:
         )
         for heading in ("ms", "spread", unit, "peak MB", *peers):
             table.add_column(heading, justify="right")
-        for race, ratios in zip(group, speedups, strict=True):
-            ours = race.timings[OURS]
+        for result, ratios in zip(group, speedups, strict=True):
+            ours = result.timings[OURS]
             table.add_row(
-                race.shape,
+                result.shape,
                 f"{ours.median_ms:.3f}",
                 f"{(ours.quartiles_ms[1] - ours.quartiles_ms[0]) / ours.median_ms:.0%}",
-                f"{race.work / ours.median_ms * 1e3:.4g}" if unit else "",
+                f"{result.work / ours.median_ms * 1e3:.4g}" if unit else "",
                 "" if ours.peak_mb is None else f"{ours.peak_mb:.1f}",
                 *(f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in peers),
             )
@@ -87,15 +64,28 @@ def print_tables(races: list[Race], console: Console) -> None:
         console.print(table)
 
 
-def save_json(races: list[Race], facts: dict[str, str], path: Path) -> None:
-    rows = [dataclasses.asdict(race) | {"speedups": race.speedups()} for race in races]
-    path.write_text(json.dumps({"hardware": facts, "races": rows}, indent=1), encoding="utf-8")
+def summary_of(ratios: list[float]) -> dict[str, float]:
+    return {"cases": len(ratios), "mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
 
 
-def ratios_by_row(races: list[Race]) -> dict[str, list[float]]:
+def summaries(results: list[Comparison]) -> dict[str, dict[str, float]]:
+    return {title: summary_of(ratios) for title, ratios in ratios_by_row(results).items()}
+
+
+def as_rows(results: list[Comparison]) -> list[dict[str, object]]:
+    return [dataclasses.asdict(result) | {"speedups": result.speedups()} for result in results]
+
+
+def from_row(row: dict[str, Any]) -> Comparison:
+    fields = {field.name: row[field.name] for field in dataclasses.fields(Comparison)}
+    timings = {name: Timing(**timing) for name, timing in row["timings"].items()}
+    return Comparison(**fields | {"timings": timings})
+
+
+def ratios_by_row(results: list[Comparison]) -> dict[str, list[float]]:
     return {
         f"{title} / {peer}": ratios
-        for title, group in _grouped(races).items()
+        for title, group in _grouped(results).items()
         for peer, ratios in _peers(group).items()
     }
 

@@ -1,6 +1,5 @@
-"""Races freshly drawn cases against their best alternatives, and lists the worst ratios first."""
+"""Times random cases against their best alternatives, and lists the worst ratios first."""
 
-import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from random import Random
@@ -11,14 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import assign, conv_sweep, harness, simam
-from benchmarks.harness import BEST, FALLBACK, OURS, Race
+from benchmarks import assign, conv_sweep, harness, report, simam
+from benchmarks.harness import BEST, FALLBACK, OURS, Case, Comparison
 
 DRAWS = {"conv": conv_sweep.draw_cases, "simam": simam.draw_cases, "assign": assign.draw_cases}
 COUNTS = {"conv": 80, "simam": 16, "assign": 24}
 INTERFACES = ("function", "module", "autocast", "compiled")
-# Quicker cases measure the cost of a call, which the tiny calls show. They count in no floor.
-FLOOR_FROM_MS = 0.05
+# Quicker cases measure the cost of a call, as the tiny calls do, so they are never "the lowest".
+LOWEST_FROM_MS = 0.05
 
 
 class Summary(NamedTuple):
@@ -28,14 +27,18 @@ class Summary(NamedTuple):
     tag: str | None = None
     of: str = OURS
 
-    def ratios(self, races: Sequence[Race]) -> list[tuple[float, Race]]:
+    @property
+    def key(self) -> str:
+        return f"{self.op}: {self.title} / {self.against}"
+
+    def ratios(self, results: Sequence[Comparison]) -> list[tuple[float, Comparison]]:
         found = []
-        for race in races:
+        for result in results:
             # The fallback is itself a plain-PyTorch route.
             ends = {BEST, FALLBACK} - {self.of} if self.against == BEST else {self.against}
-            times = [one.median_ms for one in race.timings.values() if one.against in ends]
-            if race.op == self.op and self.tag in (None, *race.tags) and times:
-                found.append((min(times) / race.timings[self.of].median_ms, race))
+            times = [one.median_ms for one in result.timings.values() if one.against in ends]
+            if result.op == self.op and self.tag in (None, *result.tags) and times:
+                found.append((min(times) / result.timings[self.of].median_ms, result))
         return sorted(found, key=lambda pair: pair[0])
 
 
@@ -57,62 +60,71 @@ SUMMARIES = [
 ]
 
 
-def races(
-    op: str, seed: int, count: int, device: torch.device, through: str | None, timed: bool
-) -> Iterator[Race]:
-    seconds = 0.02 if device.type == "cuda" else 0.05
+def cases(
+    op: str, seed: int, count: int, device: torch.device, through: str | None = None
+) -> Iterator[tuple[torch.dtype, Case]]:
     for index in range(count):
         # A generator for each case, so that a shorter sweep holds the first cases of a longer one.
         random = Random(f"{op} {seed} {index}")
         torch.manual_seed(random.getrandbits(31))
         interface = random.choices(INTERFACES[:3], [2, 2, 1])[0]
-        dtype, cases = DRAWS[op](random, device, through or interface)
-        for case in cases:
-            # Random shapes find faults in torch too. The fallback, our definition, must agree.
-            for message in harness.check(case, trusted=[FALLBACK]):
-                warnings.warn(f"{message} with fracconv and its fallback", stacklevel=1)
-            if timed:
-                case = harness.without_slow_routes(case, device)
-                yield harness.race(case, device, dtype, seconds, memory=False)
-    for case in conv_sweep.tiny_calls(device) if op == "conv" and timed else ():
-        yield harness.race(case, device, torch.float32, seconds=0.5, memory=False)
+        dtype, drawn = DRAWS[op](random, device, through or interface)
+        yield from ((dtype, case) for case in drawn)
+    if op == "conv":
+        yield from ((torch.float32, case) for case in conv_sweep.tiny_calls(device))
 
 
-def ratios_by_row(races: Sequence[Race]) -> dict[str, list[float]]:
-    rows = {
-        f"{summary.op}: {summary.title} / {summary.against}": summary.ratios(races)
-        for summary in SUMMARIES
-    }
+def check(case: Case) -> None:
+    # Random shapes find faults in torch too, so only the fallback has to agree.
+    for message in harness.check(case, trusted=[FALLBACK]):
+        warnings.warn(f"{message} with fracconv and its fallback", stacklevel=1)
+
+
+def compare(case: Case, device: torch.device, dtype: torch.dtype) -> Comparison:
+    seconds = 0.5 if case.op == "tiny" else 0.02 if device.type == "cuda" else 0.05
+    case = harness.without_slow_routes(case, device)
+    return harness.compare(case, device, dtype, seconds, memory=False)
+
+
+def ratios_by_row(results: Sequence[Comparison]) -> dict[str, list[float]]:
+    rows = {summary.key: summary.ratios(results) for summary in SUMMARIES}
     return {title: [ratio for ratio, _ in found] for title, found in rows.items() if found}
 
 
-def print_tables(races: Sequence[Race], console: Console) -> None:
-    totals = Table("", "against", "races", "geometric mean", "floor", box=box.SIMPLE_HEAD)
+def summaries(results: Sequence[Comparison]) -> dict[str, dict[str, float]]:
+    rows = {}
     for summary in SUMMARIES:
-        if not (found := summary.ratios(races)):
-            continue
-        mean = statistics.geometric_mean(ratio for ratio, _ in found)
-        slow_enough = [r for r, race in found if race.timings[OURS].median_ms >= FLOOR_FROM_MS]
-        floor = f"{slow_enough[0]:.2f}x" if slow_enough else ""
-        totals.add_row(summary.title, summary.against, str(len(found)), f"{mean:.2f}x", floor)
+        if found := summary.ratios(results):
+            slow = [ratio for ratio, one in found if one.timings[OURS].median_ms >= LOWEST_FROM_MS]
+            rows[summary.key] = report.summary_of([ratio for ratio, _ in found])
+            rows[summary.key]["lowest"] = min(slow, default=found[0][0])
+    return rows
+
+
+def print_tables(results: Sequence[Comparison], console: Console) -> None:
+    totals = Table("", "against", "cases", "geometric mean", "lowest", box=box.SIMPLE_HEAD)
+    rows = summaries(results)
+    for summary in (summary for summary in SUMMARIES if summary.key in rows):
+        cases, mean, lowest = rows[summary.key].values()
+        totals.add_row(summary.title, summary.against, str(cases), f"{mean:.2f}x", f"{lowest:.2f}x")
         if summary.tag is None and summary.of == OURS:
-            _print_worst(summary, found[:15], console)
+            _print_worst(summary, summary.ratios(results)[:15], console)
     console.print(totals)
-    for race in (race for race in races if race.op == "tiny"):
-        ours, theirs = (timing.median_ms * 1e3 for timing in race.timings.values())
+    for result in (result for result in results if result.op == "tiny"):
+        ours, theirs = (timing.median_ms * 1e3 for timing in result.timings.values())
         console.print(
-            f"A tiny call, {race.shape}, {race.mode}: {ours:.1f} us, "
-            f"{ours - theirs:+.1f} on nn.Conv2d",
+            f"A tiny call, {result.shape}, {result.mode}: {ours:.1f} us, "
+            f"nn.Conv2d takes {theirs:.1f}",
             highlight=False,
         )
 
 
-def _print_worst(summary: Summary, found: list[tuple[float, Race]], console: Console) -> None:
+def _print_worst(summary: Summary, found: list[tuple[float, Comparison]], console: Console) -> None:
     title = f"{summary.title}: the lowest speed-ups over {summary.against}"
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for heading in ("speed-up", "ms", "case", "dtype", "pass"):
         table.add_column(heading)
-    for ratio, race in found:
-        ms = race.timings[OURS].median_ms
-        table.add_row(f"{ratio:.2f}x", f"{ms:.3f}", race.shape, race.dtype, race.mode)
+    for ratio, result in found:
+        ms = result.timings[OURS].median_ms
+        table.add_row(f"{ratio:.2f}x", f"{ms:.3f}", result.shape, result.dtype, result.mode)
     console.print(table)

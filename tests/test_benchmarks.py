@@ -2,12 +2,14 @@
 
 import json
 
+import jinja2
 import pytest
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, conv_sweep, harness, report, simam, sweep, zoo
-from benchmarks.harness import OURS, Case, Contender, Race, Timing
+from benchmarks import __main__ as command
+from benchmarks import assign, conv, conv_sweep, harness, records, report, simam, sweep, tables
+from benchmarks.harness import OURS, Case, Comparison, Contender, Timing
 
 CPU = torch.device("cpu")
 
@@ -29,16 +31,16 @@ def small_cases(monkeypatch):
 def test_every_peer_agrees_and_the_reports_are_written(small_cases, tmp_path):
     for case in small_cases:
         harness.check(case)
-    races = [harness.race(case, CPU, torch.float32, seconds=0) for case in small_cases]
-    facts, console = report.hardware(CPU), Console(record=True, width=160)
-    report.print_tables(races, console)
-    report.save_json(races, facts, tmp_path / "races.json")
-    report.save_plot(report.ratios_by_row(races), facts, tmp_path / "races.png")
-    saved = json.loads((tmp_path / "races.json").read_text())["races"]
+    results = [harness.compare(case, CPU, torch.float32, seconds=0) for case in small_cases]
+    facts, console = records.hardware(CPU), Console(record=True, width=160)
+    report.print_tables(results, console)
+    records.save(tmp_path / "results.json", {"cases": report.as_rows(results)})
+    report.save_plot(report.ratios_by_row(results), facts, tmp_path / "results.png")
+    saved = json.loads((tmp_path / "results.json").read_text())["cases"]
     assert [row["op"] for row in saved] == ["conv"] * 4 + ["simam"] * 4 + ["assign"]
     assert list(saved[0]["speedups"]) == ["best PyTorch", "deform_conv2d", "plain 3 x 3"]
     assert console.export_text().count("geometric mean") == 5
-    assert (tmp_path / "races.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("wrong", [1.01, torch.nan])
@@ -56,41 +58,97 @@ def test_the_fastest_route_counts():
     timings = {
         name: Timing(against, ms, (ms, ms), 5, None) for name, (against, ms) in times.items()
     }
-    assert Race("op", "shape", "forward", "float32", False, 0, "", timings).speedups() == {
+    assert Comparison("op", "shape", "forward", "float32", False, 0, "", timings).speedups() == {
         "peer": 2.5
     }
 
 
-def test_the_zoos_kernels_agree_with_the_fallback():
-    cases = list(zoo.cases(CPU, torch.float32, quick=True))
-    for case in cases:
-        harness.check(case)
-    names = [one.name for one in cases[1].contenders]
-    assert names == [OURS, "baseline", "plain torch", "fallback", "assignment"]
-
-
-def test_the_sweep_draws_fresh_cases_whose_peers_all_agree(monkeypatch, recwarn):
+def test_the_sweep_draws_fresh_cases_whose_peers_all_agree(monkeypatch):
     monkeypatch.setattr(conv_sweep, "MAX_MULTIPLY_ADDS", 1e7)
     monkeypatch.setattr(conv_sweep, "MAX_ELEMENTS", 2**15)
     monkeypatch.setitem(conv_sweep.KINDS, "head", 0)  # None is that small.
-    monkeypatch.setattr(harness, "_cpu_ms", lambda run, count: [1e3] * count)
-    first, again, other = (
-        list(sweep.races("conv", seed, 8, CPU, None, True)) for seed in (1, 1, 2)
-    )
-    assert [race.shape for race in first] == [race.shape for race in again]
-    assert [race.shape for race in first] != [race.shape for race in other]
-    assert not [warning for warning in recwarn if "disagrees" in str(warning.message)]
+    first, again, other = (list(sweep.cases("conv", seed, 8, CPU)) for seed in (1, 1, 2))
+    assert [case.shape for _, case in first] == [case.shape for _, case in again]
+    assert [case.shape for _, case in first] != [case.shape for _, case in other]
+    for _, case in first + other:
+        harness.check(case)
 
 
-def test_the_sweep_lists_the_worst_first_and_keeps_quick_calls_out_of_the_floor():
-    def race(shape, ours, best, fallback):
+def test_a_run_saves_as_it_goes_survives_a_bad_case_and_resumes(monkeypatch, tmp_path, capsys):
+    called, values = [], {"first": 1, "wrong": 2, "last": 1}
+
+    def cases(*_):
+        for shape, value in values.items():
+            ours = Contender(OURS, lambda shape=shape: called.append(shape) or [torch.ones(1)])
+            peer = Contender("peer", lambda value=value: [torch.full((1,), value)])
+            yield Case("simam", shape, "forward", [ours, peer], harness.close_to(0))
+
+    def saved():
+        rows = json.loads((tmp_path / "simam-cpu.json").read_text())["cases"]
+        return [row["shape"] for row in rows]
+
+    monkeypatch.setitem(command.SUITES, "simam", cases)
+    monkeypatch.setattr(report, "save_plot", lambda *_: None)
+    arguments = ["simam", "--device=cpu", "--quick", f"--out={tmp_path}", "--resume"]
+    with pytest.raises(SystemExit, match="1 of the cases failed"):
+        command.main(arguments)
+    assert "peer disagrees" in capsys.readouterr().err
+    assert saved() == ["first", "last"]
+
+    called.clear()
+    values["wrong"] = 1
+    command.main(arguments)
+    assert set(called) == {"wrong"}
+    assert saved() == ["first", "last", "wrong"]
+    with pytest.raises(SystemExit, match="another seed"):
+        command.main([*arguments, "--seed=1"])
+
+
+def test_the_sweep_lists_the_worst_first_and_keeps_quick_calls_out_of_the_lowest():
+    def result(shape, ours, best, fallback):
         times = {OURS: ours, harness.BEST: best, harness.FALLBACK: fallback}
         timings = {name: Timing(name, ms, (ms, ms), 5, None) for name, ms in times.items()}
-        return Race("conv", shape, "forward", "float32", False, 0, "", timings)
+        return Comparison("conv", shape, "forward", "float32", False, 0, "", timings)
 
-    races = [race("good", 1, 9, 8), race("tiny", 0.01, 0.005, 0.01), race("fair", 1, 2, 4)]
+    results = [result("good", 1, 9, 8), result("tiny", 0.01, 0.005, 0.01), result("fair", 1, 2, 4)]
     console = Console(record=True, width=160)
-    sweep.print_tables(races, console)
+    sweep.print_tables(results, console)
     text = " ".join(console.export_text().split())
     assert text.index("tiny") < text.index("fair") < text.index("good")
     assert "Convolution best PyTorch 3 2.00x 2.00x" in text  # The cube root of 8 x 0.5 x 2.
+
+
+@pytest.mark.parametrize("page", tables.pages(), ids=lambda page: page.name)
+def test_the_docs_tables_agree_with_the_kept_results(page):
+    assert page.read_text("utf-8") == tables.refreshed(page), "run `python -m benchmarks.tables`"
+
+
+def test_each_kept_result_says_how_it_was_measured_and_each_template_is_used():
+    for path in tables.RESULTS.glob("*.json"):
+        about = json.loads(path.read_text("utf-8"))["about"]
+        assert {"command", "seed", "commit", "hardware", "versions"} <= set(about), path.name
+    text = "".join(page.read_text("utf-8") for page in tables.pages())
+    for template in (tables.ROOT / "benchmarks/templates").glob("*.md"):
+        assert f"{tables.OPENING}{template.stem} -->" in text
+
+
+def test_a_table_is_rewritten_from_its_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "RESULTS", tmp_path / "benchmarks/results")
+    records.keep("run", {"gains": [2.0, 8.0], "ms": 1234.5678}, seed=7)
+    template, page = tmp_path / "benchmarks/templates/speed.md", tmp_path / "page.md"
+    template.parent.mkdir()
+    template.write_text(
+        "{% set run = result('run') %}\n"
+        "| {{ run.gains | geomean | ratio }} | {{ run.ms | digits }} | {{ run.about.seed }} |\n"
+    )
+    marked = "Above.\n<!-- table: speed -->\n\n{}\n\n<!-- end of table -->\nBelow.\n"
+    page.write_text(marked.format("| 9x |"))
+    assert tables.refreshed(page, tmp_path) == marked.format("| 4.00x | 1,230 | 7 |")
+
+    page.write_text("<!-- table: speed -->\nText that must survive.\n" + marked)
+    with pytest.raises(ValueError, match="needs its own"):
+        tables.refreshed(page, tmp_path)
+    page.write_text(marked)
+    template.write_text("{{ result('run').never_measured }}")
+    with pytest.raises(jinja2.UndefinedError):
+        tables.refreshed(page, tmp_path)
