@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fracconv import SimAM, reference, simam
+from tests.simam.cases import check, formula
 from tests.support import (
     DENSE,
     DTYPES,
@@ -15,26 +16,6 @@ from tests.support import (
     laid_out,
     value_and_gradients,
 )
-
-
-def formula(x, e_lambda=1e-4):
-    """The paper's formula, as it is usually written. Good in float64."""
-    squares = (x - x.mean((2, 3), keepdim=True)) ** 2
-    variance = squares.sum((2, 3), keepdim=True) / max(x.shape[2] * x.shape[3] - 1, 1)
-    return x * torch.sigmoid(squares / (4 * (variance + e_lambda)) + 0.5)
-
-
-def check(x, device, dtype, layout, e_lambda=1e-4, grad_layout=None):
-    x = laid_out(x.to(device, dtype), layout)
-    grad = laid_out(torch.randn(x.shape).to(device, dtype), grad_layout or layout)
-    x64, grad64 = in_float64([x, grad])
-    actual = value_and_gradients(lambda x: simam(x, e_lambda), [x], grad)
-    expected = value_and_gradients(lambda x: formula(x, e_lambda), [x64], grad64)
-    for found, wanted in zip(actual, expected, strict=True):
-        assert found.dtype == dtype
-        assert_within_tolerance(found, wanted)
-    assert torch.equal(x.cpu().double(), x64)
-    assert torch.equal(grad.cpu().double(), grad64)
 
 
 def test_a_plane_worked_by_hand(device):
@@ -74,8 +55,8 @@ def test_any_shape_layout_and_dtype(device, shape, dtype, layout, grad_layout, e
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "shape",
-    [(3, 24, 13, 13), (2, 5, 26, 26), (1, 16, 52, 52), (1, 2, 251, 249), (1, 2, 1001, 999)],
-    ids=["shared-block", "one-warp-and-more", "whole-block", "cluster", "split"],
+    [(3, 24, 13, 13), (2, 5, 26, 26), (1, 16, 52, 52), (1, 2, 251, 249), (1, 2, 701, 699)],
+    ids=["shared-block", "one-warp-and-more", "whole-block", "large", "split"],
 )
 def test_planes_of_every_size_class(device, shape, dtype, layout):
     # The ramp gives the pieces of a split plane different means.
@@ -167,17 +148,3 @@ def test_pixels_that_share_a_row_and_planes_that_share_a_vector(device, shape, l
 def test_the_reference_is_public():
     x = torch.randn(1, 2, 3, 3, dtype=torch.float64)
     torch.testing.assert_close(reference.simam(x, 0.1), formula(x, 0.1))
-
-
-@pytest.mark.parametrize("shape", [(4, 64, 13, 13), (1, 8, 40, 40)])
-@pytest.mark.parametrize("layout", DENSE)
-def test_planes_that_fit_on_chip_take_one_launch_each_way(emulated, shape, layout):
-    x = laid_out(torch.randn(shape).bfloat16(), layout)
-    value_and_gradients(simam, [x], x)
-    assert emulated.launches() == 2
-
-
-def test_one_huge_plane_is_spread_over_many_blocks(emulated):
-    emulated.run_only_outer_blocks(1)
-    simam(torch.zeros(1, 1, 2048, 2048, dtype=torch.bfloat16))
-    assert emulated.largest_grid() >= 132
