@@ -14,7 +14,7 @@ from PIL import Image
 
 from detectors.checkpoint import load
 from detectors.data.demo import demo_folder
-from detectors.data.images import IMAGE_SUFFIXES, read_image
+from detectors.data.images import AUTOMATIC, IMAGE_SUFFIXES, Rendering, read_picture
 from detectors.errors import UserError
 from detectors.inference.drawing import draw_detections
 from detectors.inference.predictor import Detections, Predictor
@@ -89,10 +89,12 @@ def predict(
     heatmap: bool,
     image_size: int | None,
     device: str | None,
+    rendering: Rendering = AUTOMATIC,
 ) -> None:
     root, files = _sources(demo_folder() / "images/val" if source == "demo" else Path(source), out)
     targets = _targets(root, files, out)
     predictor = Predictor(load(weights), pick_device(device), image_size)
+    predictor.model.rendering = rendering.over(predictor.model.rendering)
     if heatmap and not isinstance(predictor.model, OneStageDetector):
         raise UserError(f"--heatmap needs a one-stage model, and {predictor.model.name} is not one")
     # NMS drops nothing for a weaker box, so this saves work and changes no result.
@@ -155,7 +157,8 @@ def _on_images(
 ) -> Iterator[tuple[Scene, Detections]]:
     def read(path: Path) -> Scene | None:
         try:
-            return Scene({"image": path.relative_to(root).as_posix()}, read_image(path))
+            pixels = read_picture(path, finder.predictor.model.rendering)
+            return Scene({"image": path.relative_to(root).as_posix()}, pixels)
         except UserError as error:
             failures.append(error)
             return None

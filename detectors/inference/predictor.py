@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from detectors.data.geometry import as_images, letterbox, resized
-from detectors.data.images import read_image
+from detectors.data.geometry import as_images, letterbox, resize
+from detectors.data.images import read_picture
 from detectors.data.record import Sample
 from detectors.models.conv_block import ConvBlock
 from detectors.models.detector import Detector
@@ -68,7 +68,8 @@ class Predictor:
                 yield item, Detections(boxes, scores, labels).select(on_picture)
 
     def on_samples(self, samples: Sequence[Sample]) -> Iterator[Detections]:
-        return (found for _, found in self.stream(samples, lambda one: read_image(one.path)))
+        results = self.stream(samples, lambda one: read_picture(one.path, self.model.rendering))
+        return (found for _, found in results)
 
     @torch.inference_mode()
     def heat(self, pixels: np.ndarray) -> np.ndarray:
@@ -76,4 +77,4 @@ class Predictor:
         assert isinstance(self.model, OneStageDetector)
         square, (width, height) = letterbox(pixels, self.image_size)
         scores = self.model.score_map(as_images([square], self.device))[0, :height, :width]
-        return resized((scores * 255).byte().cpu().numpy(), *pixels.shape[1::-1])
+        return resize((scores * 255).byte().cpu().numpy(), *pixels.shape[1::-1])
