@@ -1,6 +1,7 @@
 """Messages and progress go to standard error, results to standard output."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 from rich import progress
@@ -12,13 +13,25 @@ from rich.text import Text
 _messages = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
 
 
-def say(message: str) -> None:
-    _messages.print(Text(message), soft_wrap=True)
+def printable(text: object) -> str:
+    """Control codes in a file's name would act on the terminal, so they are spelled out."""
+    codes = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(codes, lambda code: ascii(code[0])[1:-1], str(text))
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        _messages.print(Text(printable(line)), soft_wrap=True)
+
+
+class _Description(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        return Text(printable(task.description))
 
 
 def progress_bar() -> progress.Progress:
     return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
+        _Description(),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
@@ -34,5 +47,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for title in header:
         table.add_column(title, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if Console().is_terminal else 200).print(table)

@@ -2,8 +2,13 @@
 
 import contextlib
 import os
+import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from detectors.errors import UserError
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -34,7 +39,10 @@ def _is_loop(folder: Path) -> bool:
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary name, which replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".partial-{path.name}")
+    # The longest names that a file system allows leave no room for a prefix.
+    name = os.fsencode(path.name)
+    short = path.name if len(name) < 128 else f"{zlib.crc32(name):08x}{path.suffix[:8]}"
+    temporary = path.with_name(f".partial-{short}")
     try:
         yield temporary
         if durable:
@@ -42,7 +50,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        error.filename = str(path) if error.filename in (None, str(temporary)) else error.filename
         raise
     finally:
         temporary.unlink(missing_ok=True)
@@ -51,6 +59,27 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 def write_file(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other commands out of a folder. The system frees the lock if the process is killed."""
+    if folder.is_file():
+        raise UserError(f"--out must be a folder, but {folder} is a file")
+    is_new, lock = not folder.exists(), FileLock(folder / ".lock", timeout=0)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another command is writing to {folder}; choose another --out") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (folder / ".lock").unlink()
+            if is_new:
+                folder.rmdir()  # Fails unless nothing was written.
+        lock.release()
 
 
 def picture_path(out: Path, name: str) -> Path:
