@@ -1,20 +1,24 @@
 """The weights file: safetensors, with all that it takes to rebuild the model as metadata."""
 
+import base64
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 
+from detectors.data.images import Rendering
 from detectors.errors import UserError, first_line, integer_in
 from detectors.models.detector import Detector, State
-from detectors.registry import create_model
+from detectors.registry import all_options, create_model
 from detectors.support.files import write_file
 
 FORMAT_VERSION = 1
+MAX_IMAGE_SIZE = 8192
 
 
 class Checkpoint(NamedTuple):
@@ -22,6 +26,8 @@ class Checkpoint(NamedTuple):
     options: dict[str, Any]
     class_names: list[str]
     image_size: int
+    rendering: Rendering
+    trained_on: frozenset[int]
     state: State
 
 
@@ -32,6 +38,11 @@ def describe(model: Detector) -> dict[str, str]:
         "options": json.dumps(model.options),
         "class_names": json.dumps(model.class_names, ensure_ascii=False),
         "image_size": str(model.image_size),
+        "stretch": json.dumps(model.rendering.stretch),
+        "bands": json.dumps(model.rendering.bands),
+        "trained_on": base64.b64encode(
+            np.array(sorted(model.trained_on), ">u8").tobytes()
+        ).decode(),
     }
 
 
@@ -40,14 +51,36 @@ def save(model: Detector, path: str | os.PathLike[str]) -> None:
     write_file(Path(path), safetensors.torch.save(state, describe(model)))
 
 
-def parse(metadata: dict[str, str], state: State) -> Checkpoint:
-    return Checkpoint(
-        metadata["model"],
-        dict(json.loads(metadata["options"])),
-        [str(name) for name in json.loads(metadata["class_names"])],
-        integer_in("image_size", int(metadata["image_size"]), 1),
-        state,
-    )
+def parse(path: Path, metadata: dict[str, str], state: State) -> Checkpoint:
+    try:
+        names = json.loads(metadata["class_names"])
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise ValueError("class_names must be a list of names")
+        digests = np.frombuffer(base64.b64decode(metadata.get("trained_on", "")), ">u8")
+        saved = Checkpoint(
+            metadata["model"],
+            all_options(metadata["model"], dict(json.loads(metadata["options"]))),
+            names,
+            integer_in("image_size", int(metadata["image_size"]), 1, MAX_IMAGE_SIZE),
+            Rendering(*(json.loads(metadata.get(key, "null")) for key in ("stretch", "bands"))),
+            frozenset(digests.tolist()),
+            state,
+        )
+        # Without memory, so that absurd options cost nothing.
+        with torch.device("meta"):
+            shapes = {key: one.shape for key, one in untrained(saved).state_dict().items()}
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"{path} has damaged metadata: {first_line(error):.200}") from None
+    if shapes != {key: tensor.shape for key, tensor in state.items()}:
+        raise UserError(f"{path}: its tensors are not those of {saved.model}")
+    refuse_non_finite(path, state)
+    return saved
+
+
+def refuse_non_finite(path: Path, state: State) -> None:
+    for key, tensor in state.items():
+        if not tensor.float().isfinite().all():
+            raise UserError(f"{path}: {key} holds NaN or infinity, so these weights are of no use")
 
 
 def read(path: Path) -> Checkpoint:
@@ -66,16 +99,14 @@ def read(path: Path) -> Checkpoint:
             f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; "
             "upgrade fracconv"
         )
-    try:
-        return parse(metadata, state)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} has damaged metadata: {error}") from None
+    return parse(path, metadata, state)
 
 
 def untrained(saved: Checkpoint) -> Detector:
     with torch.random.fork_rng(devices=[]):
         model = create_model(saved.model, len(saved.class_names), **saved.options)
     model.class_names, model.image_size = saved.class_names, saved.image_size
+    model.rendering, model.trained_on = saved.rendering, saved.trained_on
     return model
 
 
@@ -83,8 +114,5 @@ def load(path: str | os.PathLike[str]) -> Detector:
     """The model that a weights file holds, on the CPU and in evaluation mode."""
     saved = read(Path(path))
     model = untrained(saved)
-    try:
-        model.load_state_dict(saved.state)
-    except RuntimeError as error:
-        raise UserError(f"{path}: its tensors are not those of {saved.model}") from error
+    model.load_state_dict(saved.state)
     return model.eval()

@@ -5,13 +5,16 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from detectors.errors import UserError, first_line
-from detectors.support.console import say
+from detectors.support.console import printable, say
+
+if TYPE_CHECKING:
+    from detectors.data.images import Rendering
 
 app = typer.Typer(
     help="Train and run detectors for ships and other small objects.",
@@ -26,6 +29,15 @@ Data = Annotated[
 Weights = Annotated[Path, Argument(help="A .safetensors file from train.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, to stdout.")]
+Stretch = Annotated[
+    str | None,
+    Option(
+        metavar="LOW:HIGH", help="The values that become black and white. Default: percentiles."
+    ),
+]
+Bands = Annotated[
+    str | None, Option(metavar="R,G,B", help="Which bands to read, from 1. Default: the colours.")
+]
 OtherSize = Annotated[int | None, Option(min=32, max=8192, help="Default: as in training.")]
 
 
@@ -34,12 +46,15 @@ def inspect(
     data: Data,
     as_json: AsJson = False,
     out: Annotated[Path | None, Option(help="A folder or .png for a plot of box sizes.")] = None,
+    coco: Annotated[Path | None, Option(help="A folder for the labels as COCO JSON.")] = None,
     image_size: OtherSize = None,
+    stretch: Stretch = None,
+    bands: Bands = None,
 ) -> None:
     """Check a data set, and show its format, classes and repairs."""
     from detectors.cli.inspect import inspect
 
-    inspect(data, as_json, out, image_size)
+    inspect(data, as_json, out, coco, image_size, _rendering(stretch, bands))
 
 
 @app.command()
@@ -54,7 +69,7 @@ def train(
     batch_size: Annotated[int | None, Option(help="Over all processes.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     device: Device = None,
-    workers: Annotated[int | None, Option(min=0, help="Threads that prepare batches.")] = None,
+    workers: Annotated[int | None, Option(min=0, help="Processes that prepare batches.")] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     weights: Annotated[
         str | None, Option(help="A file to start from, or 'none' for no hub backbone.")
@@ -64,6 +79,8 @@ def train(
     options: Annotated[
         list[str] | None, Option("--set", metavar="OPTION=VALUE", help="A model option.")
     ] = None,
+    stretch: Stretch = None,
+    bands: Bands = None,
 ) -> None:
     """Train a detector, and validate it as it goes."""
     from detectors.cli.train import train
@@ -72,8 +89,20 @@ def train(
 
     reuse_freed_memory()
     chosen = dict(map(_parse_option, options or []))
+    rendering = _rendering(stretch, bands)
     asked = Settings(
-        model, image_size, epochs, minutes, batch_size, lr, seed, weights, recipe, chosen
+        model,
+        image_size,
+        epochs,
+        minutes,
+        batch_size,
+        lr,
+        seed,
+        weights,
+        recipe,
+        chosen,
+        rendering.stretch,
+        rendering.bands,
     )
     train(data, out, asked, resume, device, workers, started=context.obj)
 
@@ -87,11 +116,13 @@ def evaluate(
     out: Annotated[Path | None, Option(help="A folder or .png for the P-R curves.")] = None,
     image_size: OtherSize = None,
     device: Device = None,
+    stretch: Stretch = None,
+    bands: Bands = None,
 ) -> None:
-    """Score weights on a data set, with pycocotools."""
+    """Score weights on a data set, by COCO's rules."""
     from detectors.cli.evaluate import evaluate
 
-    evaluate(weights, data, split, as_json, out, image_size, device)
+    evaluate(weights, data, split, as_json, out, image_size, device, _rendering(stretch, bands))
 
 
 @app.command()
@@ -104,11 +135,23 @@ def predict(
     heatmap: Annotated[bool, Option("--heatmap", help="Overlay the score map.")] = False,
     image_size: OtherSize = None,
     device: Device = None,
+    stretch: Stretch = None,
+    bands: Bands = None,
 ) -> None:
     """Find objects, and draw them."""
     from detectors.cli.predict import predict
 
-    predict(weights, source, out, min_score, tile, heatmap, image_size, device)
+    predict(
+        weights,
+        source,
+        out,
+        min_score,
+        tile,
+        heatmap,
+        image_size,
+        device,
+        _rendering(stretch, bands),
+    )
 
 
 @app.command()
@@ -127,6 +170,12 @@ def models() -> None:
     models()
 
 
+def _rendering(stretch: str | None, bands: str | None) -> "Rendering":
+    from detectors.data.images import Rendering
+
+    return Rendering.parse(stretch, bands)
+
+
 def _parse_option(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
@@ -134,21 +183,32 @@ def _parse_option(text: str) -> tuple[str, Any]:
     words = {"true": True, "false": False, "none": None, "null": None}
     try:
         return name, words[value.lower()] if value.lower() in words else ast.literal_eval(value)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, RecursionError):
         return name, value
 
 
 def run(arguments: Sequence[str], started: float) -> None:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: say(str(message))
+        warnings.showwarning = lambda message, *_, **__: say(*str(message).splitlines())
         try:
             app(list(arguments) or ["--help"], "fracconv-detect", obj=started)
-        except UserError as error:
-            sys.exit(f"error: {error}")
-        except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            sys.exit(f"error: {place}{error.strerror or first_line(error)}")
-        except (MemoryError, RuntimeError) as error:
-            if not (isinstance(error, MemoryError) or " memory" in first_line(error)):
+        except Exception as error:
+            if (cause := _cause(error)) is None:
                 raise
-            sys.exit("error: out of memory; lower --batch-size or --image-size")
+            sys.exit(f"error: {printable(cause)}")
+
+
+def _cause(error: Exception) -> str | None:
+    """One line for what the user can put right. Anything else keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror or first_line(error)}"
+    torch = sys.modules.get("torch")
+    # torch has a type for a GPU's lack of memory, but only this allocator's name for a CPU's.
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError) if torch else MemoryError) or (
+        type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    ):
+        return "out of memory; lower --batch-size or --image-size"
+    return None

@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 from detectors.checkpoint import load
+from detectors.data.images import Rendering
 from detectors.data.sources import open_dataset
+from detectors.data.splits import ALL, for_scoring
 from detectors.errors import UserError
 from detectors.inference.predictor import Predictor
+from detectors.models.detector import SCORING_FLOOR
 from detectors.scoring.precision import Figure, Scores, score
 from detectors.support.console import print_table, progress_bar, say
 from detectors.support.files import picture_path
@@ -23,11 +26,13 @@ def evaluate(
     out: Path | None,
     image_size: int | None,
     device: str | None,
+    rendering: Rendering,
 ) -> None:
-    predictor = Predictor(load(weights), pick_device(device), image_size)
-    dataset, known = open_dataset(data), predictor.model.class_names
-    for line in dataset.summary():
-        say(line)
+    model = load(weights)
+    model.rendering, model.min_score = rendering.over(model.rendering), SCORING_FLOOR
+    predictor, known = Predictor(model, pick_device(device), image_size), model.class_names
+    dataset = for_scoring(open_dataset(data, model.rendering), split, model.trained_on)
+    say(*dataset.report.lines())
     unknown = [name for name in dataset.classes if name not in known]
     if unknown == dataset.classes:
         raise UserError(
@@ -36,8 +41,7 @@ def evaluate(
     if unknown:
         say(f"The model cannot find {', '.join(unknown)}: any such boxes count as missed.")
     dataset = dataset.with_classes(known)
-    split = split or ("val" if "val" in dataset.splits else list(dataset.splits)[-1])
-    samples = dataset.split(split)
+    ((split, samples),) = dataset.splits.items()
     with progress_bar() as bar:
         found = list(
             bar.track(predictor.on_samples(samples), len(samples), description="Detecting")
@@ -45,9 +49,13 @@ def evaluate(
     scores = score(samples, found, dataset.classes)
     if as_json:
         facts = {"per_class": scores.classes, "split": split, "images": len(samples)}
-        print(json.dumps(scores.overall | facts))
+        seen = sum(one.digest in model.trained_on for one in samples) if model.trained_on else None
+        print(json.dumps(scores.overall | facts | {"trained_on": seen}))
     else:
-        print(f"{len(samples)} images of the {split} split\n")
+        print(
+            f"{len(samples)} images" + ("" if split == ALL else f" of the {split} split"),
+            end="\n\n",
+        )
         _print(scores)
     if out:
         from detectors.support.plots import precision_recall

@@ -51,7 +51,8 @@ def export(weights: Path, out: Path) -> None:
             dynamo=False,
         )
     graph = onnx.load_from_string(traced.getvalue())
-    onnx.helper.set_model_props(graph, checkpoint.describe(model))
+    facts = {key: text for key, text in checkpoint.describe(model).items() if key != "trained_on"}
+    onnx.helper.set_model_props(graph, facts)
     content = graph.SerializeToString()
     shapes = [(1, size, size), *([(2, size // 2 + 5, size + 33)] if one_stage else [])]
     _check(content, model, [_test_images(*shape) for shape in shapes])

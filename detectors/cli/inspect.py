@@ -7,29 +7,45 @@ from typing import Any
 
 import numpy as np
 
+from detectors.data.images import Rendering
+from detectors.data.labels.coco_export import write_coco
 from detectors.data.record import Kind, Sample, box_sizes, natural_image_size
 from detectors.data.sources import open_dataset
-from detectors.models.clustering import distinct, k_means
+from detectors.data.splits import for_inspection, twins
+from detectors.models.clustering import count_distinct, k_means
 from detectors.models.yolox.fields import STRIDES, fit_fields
-from detectors.support.console import print_table, say
+from detectors.support.console import print_table, printable, say
 from detectors.support.files import picture_path
 
 _COLUMNS = ("images", "boxes", "backgrounds", "ignored")
 
 
-def inspect(data: str, as_json: bool, out: Path | None, image_size: int | None) -> None:
-    dataset = open_dataset(data)
+def inspect(
+    data: str,
+    as_json: bool,
+    out: Path | None,
+    coco: Path | None,
+    image_size: int | None,
+    rendering: Rendering,
+) -> None:
+    dataset = for_inspection(open_dataset(data, rendering))
+    report = dataset.report
     splits = {name: _counts(samples, dataset.classes) for name, samples in dataset.splits.items()}
     if as_json:
-        repairs = {what: count for what, count in dataset.repairs.items() if count}
+        repairs = {what: count for what, count in report.repairs.items() if count}
         facts = {"format": dataset.format, "classes": dataset.classes, "splits": splits}
-        print(json.dumps(facts | {"repairs": repairs, "notes": dataset.notes}))
+        identical = [[[split, str(one.path)] for split, one in group] for group in twins(dataset)]
+        print(
+            json.dumps(facts | {"repairs": repairs, "notes": report.notes, "identical": identical})
+        )
     else:
-        print(f"Format: {dataset.format}", *dataset.summary(), "", sep="\n")
+        print(f"Format: {dataset.format}", *map(printable, report.lines()), "", sep="\n")
         print_table(("split", *_COLUMNS), [(s, *map(n.get, _COLUMNS)) for s, n in splits.items()])
         print()
         rows = [(c, *(n["per_class"][c] for n in splits.values())) for c in dataset.classes]
         print_table(("class", *splits), rows)
+    if coco:
+        say(f"Saved {', '.join(map(str, write_coco(dataset, coco)))}")
     if out:
         samples = next(iter(dataset.splits.values()))
         _plot(samples, image_size or natural_image_size(samples), picture_path(out, "boxes.png"))
@@ -55,7 +71,7 @@ def _plot(samples: Sequence[Sample], image_size: int, path: Path) -> None:
         f"fields at stride {stride}": np.array(fields)[:, ::-1] * stride
         for stride, fields in zip(STRIDES, fit_fields(sizes, image_size), strict=True)
     }
-    if distinct(sizes) >= 9:
+    if count_distinct(sizes) >= 9:
         marks["anchors"] = k_means(sizes, 9)
     box_shapes(sizes, marks, f"Box sizes in pixels, at image size {image_size}", path)
     say(f"Saved {path}")

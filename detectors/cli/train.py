@@ -1,5 +1,6 @@
 """fracconv-detect train"""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -8,16 +9,26 @@ from typing import Any
 import cv2
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 
 from detectors import checkpoint
+from detectors.data.images import Rendering
 from detectors.data.record import Dataset
 from detectors.data.sources import open_dataset
-from detectors.errors import UserError
+from detectors.errors import UserError, first_line
+from detectors.models.detector import Detector
 from detectors.support.console import say
+from detectors.support.files import locked
 from detectors.support.hardware import default_workers, pick_device, training_precision
+from detectors.training.resuming import (
+    from_first_process,
+    holds_out_by_seed,
+    refuse_changes,
+    split_as_before,
+)
 from detectors.training.run_folder import RunFolder
 from detectors.training.settings import Settings
-from detectors.training.start import starting_model
+from detectors.training.start import starting_checkpoint, starting_model
 from detectors.training.trainer import Trainer
 
 
@@ -31,52 +42,44 @@ def train(
     started: float,
 ) -> Trainer | None:
     device, folder = pick_device(device_name), RunFolder(out)
-    state = folder.earlier_state(resume)
-    if state is None:
-        asked.chosen_recipe()
-    dataset = _training_data(data)
-    cv2.setNumThreads(0)  # The workers are parallel already.
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
-        if device.index is not None and "LOCAL_RANK" not in os.environ:
-            torch.cuda.set_device(device)
-            os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
-    accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision=training_precision(device))
-    # Every process must have seen the folder before the first writes to it.
-    accelerator.wait_for_everyone()
-    identity: dict[str, Any] = {
-        "data": dataset.fingerprint(),
-        "processes": accelerator.num_processes,
-    }
-    if state is None:
-        settings = asked.completed(dataset, accelerator.num_processes, device.type == "cuda")
-        model = starting_model(settings, dataset)
-    else:
-        settings = Settings(**state["settings"])
-        _refuse_changes(asked.differences_from(settings), identity, state, out)
-        if state["pace"]["progress"] == 1:
-            say(f"The run in {out} has already finished; nothing was changed.")
-            return None
-        model = checkpoint.untrained(checkpoint.parse(state["description"], {}))
-        say(f"Resuming after epoch {len(state['log'])}.")
-    identity |= {
-        "settings": dataclasses.asdict(settings),
-        "description": checkpoint.describe(model),
-    }
+    accelerator = _accelerator(device)
+    with contextlib.ExitStack() as stack:
 
-    dataset = dataset.with_classes(model.class_names)
-    workers = default_workers(device) if workers is None else workers
-    trainer = Trainer(model, dataset, settings, accelerator, workers, started)
-    if state is not None:
-        trainer.load_state_dict(state)
-        state.clear()
-    length = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.epochs} epochs"
-    say(
-        f"Training {model.name} on {len(trainer.batches.samples)} images at {model.image_size} "
-        f"pixels for {length}: batch {settings.batch_size}, rate {settings.lr:.2g}, {device}, "
-        f"mixed precision: {accelerator.mixed_precision}."
-    )
-    trainer.run(folder, identity)
+        def enter_folder() -> dict[str, Any] | None:
+            stack.enter_context(locked(out))
+            return folder.earlier_state(resume)
+
+        if (state := from_first_process(accelerator, enter_folder)) is None:
+            settings, dataset, model = _new_run(data, asked, accelerator)
+        else:
+            settings, dataset, model = _resumed_run(data, asked, accelerator, state, out)
+            if state["pace"]["progress"] == 1:
+                say(f"The run in {out} has already finished; nothing was changed.")
+                return None
+            say(f"Resuming after epoch {len(state['log'])}.")
+        model.trained_on |= {one.digest for one in dataset.split("train")}
+        identity = {
+            "data": dataset.fingerprint(),
+            "holds_out_by_seed": holds_out_by_seed(state),
+            "processes": accelerator.num_processes,
+            "settings": dataclasses.asdict(settings),
+            "description": checkpoint.describe(model),
+        }
+        workers = default_workers(device) if workers is None else workers
+        dataset = dataset.with_classes(model.class_names)
+        trainer = Trainer(model, dataset, settings, accelerator, workers, started)
+        if state is not None:
+            trainer.load_state_dict(state)
+            state.clear()
+        length = (
+            f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.epochs} epochs"
+        )
+        say(
+            f"Training {model.name} on {len(trainer.batches.samples)} images at {model.image_size} "
+            f"pixels for {length}: batch {settings.batch_size}, rate {settings.lr:.2g}, {device}, "
+            f"mixed precision: {accelerator.mixed_precision}."
+        )
+        trainer.run(folder, identity)
     best = max(
         (row for row in trainer.log if "ap" in row), key=lambda row: (row["ap"], row["epoch"])
     )
@@ -85,25 +88,50 @@ def train(
     return trainer
 
 
-def _training_data(data: str) -> Dataset:
-    dataset = open_dataset(data)
-    if len(dataset.splits) == 1:
-        dataset = dataset.holding_out(*dataset.splits)
-    if dataset.splits.keys() == {"train"}:
-        raise UserError(f"{data}: training needs two images with boxes, one of them to validate on")
-    for name in ("train", "val"):
-        dataset.split(name)
-    for line in dataset.summary():
-        say(line)
+def _accelerator(device: torch.device) -> Accelerator:
+    cv2.setNumThreads(0)  # The workers are parallel already.
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        if device.index is not None and "LOCAL_RANK" not in os.environ:
+            torch.cuda.set_device(device)
+            os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    return Accelerator(cpu=device.type == "cpu", mixed_precision=training_precision(device))
+
+
+def _training_data(
+    data: str, rendering: Rendering, accelerator: Accelerator, state: dict[str, Any] | None = None
+) -> Dataset:
+    dataset = split_as_before(open_dataset(data, rendering), state)
+    say(*dataset.report.lines())
+    if accelerator.num_processes > 1 and len({*gather_object([dataset.fingerprint()])}) > 1:
+        raise UserError(f"{data} differs between the machines of this run")
     return dataset
 
 
-def _refuse_changes(
-    differences: list[str], identity: dict[str, Any], state: dict[str, Any], out: Path
-) -> None:
-    if identity["data"] != state["data"]:
-        differences.append("the data has other images, boxes or classes")
-    if identity["processes"] != state["processes"]:
-        differences.append(f"there are {identity['processes']} processes, not {state['processes']}")
-    if differences:
-        raise UserError(f"cannot resume {out}: {'; '.join(differences)}")
+def _new_run(
+    data: str, asked: Settings, accelerator: Accelerator
+) -> tuple[Settings, Dataset, Detector]:
+    asked.chosen_recipe()
+    if saved := from_first_process(accelerator, lambda: starting_checkpoint(asked)):
+        rendering = asked.rendering().over(saved.rendering)
+        if rendering != asked.rendering():
+            say(f"As for {asked.weights}: stretch {rendering.stretch}, bands {rendering.bands}.")
+        asked = dataclasses.replace(asked, stretch=rendering.stretch, bands=rendering.bands)
+    dataset = _training_data(data, asked.rendering(), accelerator)
+    settings = asked.completed(
+        dataset, accelerator.num_processes, accelerator.device.type == "cuda"
+    )
+    return settings, dataset, starting_model(settings, dataset, saved)
+
+
+def _resumed_run(
+    data: str, asked: Settings, accelerator: Accelerator, state: dict[str, Any], out: Path
+) -> tuple[Settings, Dataset, Detector]:
+    try:
+        settings = Settings(**state["settings"])
+    except TypeError as error:
+        raise UserError(f"{out / 'resume.pt'} is damaged: {first_line(error)}") from None
+    saved = checkpoint.parse(out / "resume.pt", state["description"], state["model"])
+    dataset = _training_data(data, settings.rendering(), accelerator, state)
+    refuse_changes(asked.differences_from(settings), dataset, accelerator.num_processes, state, out)
+    return settings, dataset, checkpoint.untrained(saved)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,18 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from detectors.errors import UserError
-
-SPLITS = ("train", "val", "test")
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def split_called(name: str) -> str | None:
-    """The split that a folder or key such as "Valid" or "train2017" stands for."""
-    return _SPLIT_NAMES.get(re.sub(r"[-_ ]?\d*$", "", name.lower()))
 
 
 class Kind(IntEnum):
@@ -40,56 +27,59 @@ class Sample:
     boxes: np.ndarray  # (n, 4) float32: x1, y1, x2, y2 on the upright picture
     labels: np.ndarray  # (n,) int64
     kinds: np.ndarray  # (n,) of Kind
+    areas: np.ndarray  # (n,) float64: the object's own if the labels give it, else its box's
+    digest: int  # 64 bits of a hash of the image file
+
+    @property
+    def has_objects(self) -> bool:
+        return bool((self.kinds == Kind.ORDINARY).any())
 
 
 @dataclass
+class Report:
+    """What was converted, skipped or dropped on the way in."""
+
+    repairs: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        repairs = ", ".join(f"{count} {what}" for what, count in self.repairs.items() if count)
+        return [*self.notes, *([f"Repairs: {repairs}."] if repairs else [])]
+
+
+@dataclass(frozen=True)
 class Dataset:
     format: str
     classes: list[str]
     splits: dict[str, list[Sample]]
-    repairs: Counter[str] = field(default_factory=Counter)
-    notes: list[str] = field(default_factory=list)
+    report: Report
 
     def split(self, name: str) -> list[Sample]:
-        samples = self.splits.get(split_called(name) or name)
-        if samples is None:
+        if (samples := self.splits.get(name)) is None:
             raise UserError(f"the data has no {name!r} split; it has {', '.join(self.splits)}")
-        if not any((sample.kinds == Kind.ORDINARY).any() for sample in samples):
+        if not any(one.has_objects for one in samples):
             raise UserError(f"the {name} split has no boxes in its {len(samples)} images")
         return samples
 
+    def with_splits(self, splits: dict[str, list[Sample]], *notes: str) -> "Dataset":
+        report = Report(self.report.repairs, [*self.report.notes, *notes])
+        return dataclasses.replace(self, splits=splits, report=report)
+
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
         """The same boxes, numbered as in `classes`. Our other classes follow those."""
-        merged = list(dict.fromkeys([*classes, *self.classes]))
-        renumbered = np.array([merged.index(name) for name in self.classes], np.int64)
+        numbers = {name: k for k, name in enumerate(dict.fromkeys([*classes, *self.classes]))}
+        renumbered = np.array([numbers[name] for name in self.classes], np.int64)
         splits = {
             name: [dataclasses.replace(one, labels=renumbered[one.labels]) for one in samples]
             for name, samples in self.splits.items()
         }
-        return dataclasses.replace(self, classes=merged, splits=splits)
-
-    def holding_out(self, source: str = "train") -> "Dataset":
-        """Splits `source` into train and a tenth for val, drawn the same way every time."""
-        samples, random = self.splits[source], np.random.RandomState(0)
-        labelled = np.array([(one.kinds == Kind.ORDINARY).any() for one in samples], bool)
-        if labelled.sum() < 2:
-            return self
-        held: set[int] = set()
-        for group, at_least in ((np.flatnonzero(labelled), 1), (np.flatnonzero(~labelled), 0)):
-            held.update(random.permutation(group)[: max(round(len(group) / 10), at_least)])
-        splits = {
-            "train": [one for index, one in enumerate(samples) if index not in held],
-            "val": [one for index, one in enumerate(samples) if index in held],
-        }
-        others = {name: rest for name, rest in self.splits.items() if name not in (source, "train")}
-        note = (
-            f"No separate validation split: held out {len(held)} of the {len(samples)} "
-            f"{source} images, a seeded tenth."
-        )
-        return dataclasses.replace(self, splits=splits | others, notes=[*self.notes, note])
+        return dataclasses.replace(self, classes=list(numbers), splits=splits)
 
     def fingerprint(self) -> str:
-        """Changes with the classes, boxes and image files, but not when the folder moves."""
+        """Changes with the classes, boxes and image files, but not when the folder moves.
+
+        Every resume.pt holds one, so the recipe must stay as it is.
+        """
         digest = hashlib.sha256(repr(self.classes).encode())
         for name in ("train", "val"):
             for one in self.splits[name]:
@@ -97,10 +87,6 @@ class Dataset:
                 digest.update(repr(facts).encode())
                 digest.update(one.boxes.tobytes() + one.labels.tobytes() + one.kinds.tobytes())
         return digest.hexdigest()[:16]
-
-    def summary(self) -> list[str]:
-        repairs = ", ".join(f"{count} {what}" for what, count in self.repairs.items() if count)
-        return [*self.notes, *([f"Repairs: {repairs}."] if repairs else [])]
 
 
 def box_sizes(samples: Sequence[Sample], image_size: int) -> np.ndarray:

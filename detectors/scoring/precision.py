@@ -1,19 +1,17 @@
-"""COCO's average precision, computed by pycocotools."""
+"""COCO's average precision and recall. The tests hold them to pycocotools' figures."""
 
-import contextlib
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
-from detectors.data.record import Kind, Sample
+from detectors.data.record import Sample
 from detectors.inference.predictor import Detections
+from detectors.scoring.matching import AREA_RANGES, IOU_THRESHOLDS, match
 
 Figure = float | None
+_RECALLS = np.linspace(0, 1, 101)
+_SIZES = ("ap_small", "ap_medium", "ap_large")
 
 
 @dataclass(frozen=True)
@@ -25,109 +23,73 @@ class Scores:
     curves: dict[str, np.ndarray]  # Precision at IoU 0.5, at 101 recalls.
 
 
-class _Evaluation(COCOeval):  # type: ignore[misc]
-    def _prepare(self) -> None:
-        # pycocotools overwrites `ignore` with `iscrowd`, which also changes how overlap is counted.
-        super()._prepare()
-        for box in self.cocoGt.dataset["annotations"]:
-            box["ignore"] = box["kind"] != Kind.ORDINARY
-
-
 def score(
     samples: Sequence[Sample],
     found: Sequence[Detections],
     classes: Sequence[str],
     by_size: bool = True,
 ) -> Scores:
-    truth = [
-        _entry(image, box, label, kind=kind, iscrowd=kind == Kind.CROWD)
-        for image, one in enumerate(samples)
-        for box, label, kind in zip(
-            one.boxes.tolist(), one.labels.tolist(), one.kinds.tolist(), strict=True
-        )
-    ]
-    detections = [
-        _entry(image, box, label, score=confidence)
-        for image, one in enumerate(found)
-        for box, confidence, label in zip(*(part.tolist() for part in one), strict=True)
-    ]
     most = max(len(one.boxes) for one in samples)
-    with contextlib.redirect_stdout(io.StringIO()):
-        indexes = (_index(boxes, len(samples), len(classes)) for boxes in (truth, detections))
-        evaluation = _Evaluation(*indexes, "bbox")
-        # COCO's limit of 100 would cap the recall of a fuller image.
-        evaluation.params.maxDets = [100 if most <= 100 else 2 * most]
-        evaluation.params.areaRng = evaluation.params.areaRng[: 4 if by_size else 1]
-        evaluation.evaluate()
-        evaluation.accumulate()
-    precision = evaluation.eval["precision"][..., 0]  # (IoU, recall, class, size)
-    everything = evaluation.params.areaRng[0]
-    matches = [one for one in evaluation.evalImgs if one and one["aRng"] == everything]
-    threshold = _best_threshold(matches)
+    # COCO's limit of 100 would cap the recall of a fuller image.
+    matches = match(samples, found, limit=100 if most <= 100 else 2 * most)
+    wanted = np.zeros((len(classes), len(AREA_RANGES)), int)
+    np.add.at(wanted, matches.box_labels, matches.box_counted)
 
-    def figures(labels: slice, matches: Sequence[dict[str, Any]]) -> dict[str, Figure]:
-        chosen = precision[:, :, labels, 0]
-        averages = {"ap": _mean(chosen), "ap50": _mean(chosen[0]), "ap75": _mean(chosen[5])}
-        return averages | _operating_point(matches, threshold)
+    def at_iou_50(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = rows[matches.counted[rows, 0, 0]]
+        return matches.scores[rows], matches.hit[rows, 0, 0]
 
-    by_class: list[list[dict[str, Any]]] = [[] for _ in classes]
-    for match in matches:
-        by_class[match["category_id"]].append(match)
-    sizes = enumerate(("ap_small", "ap_medium", "ap_large") if by_size else (), 1)
+    ranked = np.argsort(-matches.scores, kind="stable")
+    threshold = _best_threshold(*at_iou_50(ranked), wanted[:, 0].sum())
+    grouped = ranked[np.argsort(matches.labels[ranked], kind="stable")]
+    by_class = np.split(grouped, np.bincount(matches.labels, minlength=len(classes)).cumsum()[:-1])
+    average = np.full((*wanted.shape, len(IOU_THRESHOLDS)), np.nan)
+    recall, curves = average.copy(), {}
+    for label, size in zip(*np.nonzero(wanted if by_size else wanted[:, :1]), strict=True):
+        rows = by_class[label]
+        counted = matches.counted[rows, size].T
+        hits = matches.hit[rows, size].T & counted
+        precision = _precision_at_recalls(hits, counted, wanted[label, size])
+        average[label, size], recall[label, size] = (
+            precision.mean(1),
+            hits.sum(1) / wanted[label, size],
+        )
+        if size == 0:
+            curves[classes[label]] = precision[0]
+
+    def figures(labels: slice, rows: np.ndarray) -> dict[str, Figure]:
+        chosen = average[labels, 0]
+        averages = {"ap": _mean(chosen), "ap50": _mean(chosen[:, 0]), "ap75": _mean(chosen[:, 5])}
+        return averages | _operating_point(
+            *at_iou_50(rows), int(wanted[labels, 0].sum()), threshold
+        )
+
     return Scores(
-        figures(slice(None), matches)
-        | {name: _mean(precision[..., size]) for size, name in sizes}
-        | {"ar": _mean(evaluation.eval["recall"][:, :, 0]), "score_threshold": threshold},
+        figures(slice(None), ranked)
+        | {name: _mean(average[:, size]) for size, name in enumerate(_SIZES, 1) if by_size}
+        | {"ar": _mean(recall[:, 0]), "score_threshold": threshold},
         {name: figures(slice(k, k + 1), by_class[k]) for k, name in enumerate(classes)},
-        {
-            name: precision[0, :, k, 0]
-            for k, name in enumerate(classes)
-            if precision[0, 0, k, 0] >= 0
-        },
+        curves,
     )
 
 
-def _entry(image: int, box: Sequence[float], label: int, **more: Any) -> dict[str, Any]:
-    width, height = box[2] - box[0], box[3] - box[1]
-    bbox = [box[0], box[1], width, height]
-    return {"image_id": image, "category_id": label, "bbox": bbox, "area": width * height, **more}
-
-
-def _index(boxes: list[dict[str, Any]], images: int, classes: int) -> COCO:
-    # pycocotools reads id 0 as "unmatched".
-    for number, box in enumerate(boxes, 1):
-        box["id"] = number
-    index = COCO()
-    index.dataset = {
-        "images": [{"id": image} for image in range(images)],
-        "categories": [{"id": label} for label in range(classes)],
-        "annotations": boxes,
-    }
-    index.createIndex()
-    return index
+def _precision_at_recalls(hits: np.ndarray, counted: np.ndarray, wanted: int) -> np.ndarray:
+    """For each IoU threshold, the best precision at each recall or beyond it."""
+    right = hits.cumsum(1)
+    precision = np.zeros((len(hits), hits.shape[1] + 1))  # The last is for recalls never reached.
+    precision[:, :-1] = right / counted.cumsum(1).clip(1)
+    precision = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
+    reached = np.array([recalls.searchsorted(_RECALLS) for recalls in right / wanted])
+    return np.take_along_axis(precision, reached, 1)
 
 
 def _mean(values: np.ndarray) -> Figure:
-    known = values[values >= 0]
-    # pycocotools adds an epsilon to each denominator, which would keep a perfect score below 1.
+    known = values[~np.isnan(values)]
     return round(float(known.mean()), 12) if known.size else None
 
 
-def _ranked(matches: Sequence[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray, int]:
-    """At IoU 0.5: the detections' scores, best first, which of them hit, and the boxes to find."""
-    scores, hits = [np.zeros(0)], [np.zeros(0, bool)]
-    for match in matches:
-        counted = ~match["dtIgnore"][0].astype(bool)
-        scores.append(np.array(match["dtScores"])[counted])
-        hits.append(match["dtMatches"][0][counted] > 0)
-    order = np.argsort(-np.concatenate(scores), kind="stable")
-    wanted = sum(int((match["gtIgnore"] == 0).sum()) for match in matches)
-    return np.concatenate(scores)[order], np.concatenate(hits)[order], wanted
-
-
-def _best_threshold(matches: Sequence[dict[str, Any]]) -> Figure:
-    """The lowest score to keep for the best F1 over all classes."""
-    scores, hits, wanted = _ranked(matches)
+def _best_threshold(scores: np.ndarray, hits: np.ndarray, wanted: int) -> Figure:
+    """The lowest score to keep for the best F1 over all classes. `scores` are in falling order."""
     if not len(scores):
         return None
     f1 = 2 * hits.cumsum() / (np.arange(1, len(hits) + 1) + wanted)
@@ -135,8 +97,9 @@ def _best_threshold(matches: Sequence[dict[str, Any]]) -> Figure:
     return float(scores[np.where(ends_a_tie, f1, -1).argmax()])
 
 
-def _operating_point(matches: Sequence[dict[str, Any]], threshold: Figure) -> dict[str, Figure]:
-    scores, hits, wanted = _ranked(matches)
+def _operating_point(
+    scores: np.ndarray, hits: np.ndarray, wanted: int, threshold: Figure
+) -> dict[str, Figure]:
     if not wanted:
         return dict.fromkeys(("precision", "recall", "f1"))
     hits = hits[scores >= (threshold or 0)]

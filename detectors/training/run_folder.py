@@ -18,6 +18,7 @@ from detectors.support.pickles import read_tensors
 
 Row = dict[str, float]
 RESUME_VERSION = 1
+_STATE_KEYS = {"settings", "description", "data", "processes", "model", "average", "pace", "log"}
 _FILES = ("resume.pt", "last.safetensors", "best.safetensors", "metrics.csv")
 
 
@@ -27,8 +28,6 @@ class RunFolder:
 
     def earlier_state(self, resume: bool) -> dict[str, Any] | None:
         """None if the run is new."""
-        if self.path.is_file():
-            raise UserError(f"--out must be a folder, but {self.path} is a file")
         if not any((self.path / name).exists() for name in _FILES):
             return None
         if not resume:
@@ -38,6 +37,8 @@ class RunFolder:
         state = read_tensors(path)
         if state.get("format_version") != RESUME_VERSION:
             raise UserError(f"{path} is not a version {RESUME_VERSION} resume file")
+        if missing := _STATE_KEYS - state.keys():
+            raise UserError(f"{path} is damaged: it has no {min(missing)!r}")
         return state
 
     def save_state(self, state: dict[str, Any]) -> None:

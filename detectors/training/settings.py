@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from detectors.checkpoint import MAX_IMAGE_SIZE
+from detectors.data.images import Rendering
 from detectors.data.record import Dataset, natural_image_size
 from detectors.errors import UserError, integer_in, number_in
 from detectors.recipes import Recipe
 from detectors.registry import entry
-
-MAX_IMAGE_SIZE = 8192
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Settings:
     weights: str | None = None
     recipe: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    stretch: tuple[float, float] | None = None
+    bands: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.minutes is not None:
@@ -46,6 +48,9 @@ class Settings:
             raise UserError(f"--recipe must be default or paper; got {self.recipe}")
         if self.model is not None:
             entry(self.model)
+
+    def rendering(self) -> Rendering:
+        return Rendering(self.stretch, self.bands)
 
     def weights_file(self) -> Path | None:
         return None if self.weights is None or self.weights == "none" else Path(self.weights)

@@ -1,6 +1,7 @@
 """Small data sets in each format, and the command line in this process."""
 
 import json
+import os
 import time
 from xml.sax.saxutils import escape
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from detectors.cli import app as cli
+from detectors.data.record import Sample
 from tools.native import ROOT
 
 SHARED_DATA = ROOT.parent / "shared/data"
@@ -34,8 +36,11 @@ def run(*arguments):
 
 
 def save_image(path, size=SIZE, **options):
+    """Noise that follows from the file's name."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    noise = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    noise = np.random.default_rng([*os.fsencode(path.stem)]).integers(
+        256, size=(*size[::-1], 3), dtype=np.uint8
+    )
     Image.fromarray(noise).save(path, **options)
 
 
@@ -118,6 +123,19 @@ def contents(dataset):
         }
         for split, samples in dataset.splits.items()
     }
+
+
+def sample(path, size, boxes, labels, kinds=None, areas=None, digest=0):
+    boxes, labels = np.array(boxes, np.float32).reshape(-1, 4), np.array(labels, np.int64)
+    kinds = np.zeros_like(labels) if kinds is None else np.array(kinds)
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1) if areas is None else np.array(areas)
+    return Sample(path, *size, boxes, labels, kinds, areas, digest)
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    write(path, json.dumps(content))
 
 
 def target(*rows):

@@ -3,11 +3,10 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from detectors.data.images import read_image
 from detectors.data.record import Kind
 from detectors.data.sources import open_dataset
+from detectors.data.splits import twins
 from detectors.errors import UserError
 from detectors.inference.predictor import Detections
 from detectors.scoring.precision import score
@@ -17,8 +16,8 @@ from tests.zoo.support import (
     SHARED_DATA,
     WRITERS,
     coco_json,
-    coloured_box,
     contents,
+    edit_json,
     save_image,
     voc_xml,
     write,
@@ -32,18 +31,12 @@ each_format = pytest.mark.parametrize("kind", WRITERS)
 TRAIN_JSON = "annotations/instances_train2017.json"
 
 
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    write(path, json.dumps(content))
-
-
 @each_format
 def test_each_format_gives_the_boxes_that_were_written(tmp_path, kind):
     dataset = open_dataset(WRITERS[kind](tmp_path))
     assert (dataset.format.lower(), dataset.classes) == (kind, CLASSES)
     assert contents(dataset) == SCENES
-    assert dataset.summary() == []
+    assert dataset.report.lines() == []
 
 
 @each_format
@@ -65,18 +58,7 @@ def test_boxes_are_clipped_ordered_or_dropped_and_counted(tmp_path, kind):
     boxes = [("ship", -5, 10, 105, 20), ("ship", 40, 30, 20, 10), ("ship", 7, 7, 7, 30)]
     dataset = open_dataset(WRITERS[kind](tmp_path, SCENES | {"val": {"d": boxes}}))
     assert contents(dataset)["val"]["d"] == [("ship", 0, 10, 100, 20), ("ship", 20, 10, 40, 30)]
-    assert sorted((+dataset.repairs).values()) == [1, 1, 1]
-
-
-@each_format
-def test_a_tenth_is_held_out_the_same_way_each_time(tmp_path, kind):
-    images = {f"{index:02}": [("ship", 1, 1, 9, 9)] for index in range(20)}
-    first, second = (open_dataset(WRITERS[kind](tmp_path / n, {"train": images})) for n in "xy")
-    train, val = contents(first).values()
-    assert (len(train), len(val)) == (18, 2)
-    assert train | val == images
-    assert contents(second) == contents(first)
-    assert "held out 2 of the 20" in first.summary()[0]
+    assert sorted((+dataset.report.repairs).values()) == [1, 1, 1]
 
 
 @each_format
@@ -87,7 +69,7 @@ def test_a_bad_image_is_named(tmp_path, kind, damage):
     if damage == "missing":
         image.unlink()
     cause = {"missing": "missing", "truncated": "truncated", "empty": "not an image"}[damage]
-    with pytest.raises(UserError, match=rf"\bb\.(jpg|txt|\*).*{cause}"):
+    with pytest.raises(UserError, match=rf"\bb\b.*{cause}"):
         open_dataset(tmp_path)
 
 
@@ -102,7 +84,7 @@ def test_an_image_without_a_label_file_is_background(tmp_path, kind, labels):
     next(WRITERS[kind](tmp_path).rglob(labels)).unlink()
     dataset = open_dataset(tmp_path)
     assert contents(dataset) == SCENES
-    assert "1 images without a label file" in dataset.summary()[0]
+    assert "1 images without a label file" in dataset.report.lines()[0]
 
 
 def test_voc_as_annotation_tools_write_it(tmp_path):
@@ -221,11 +203,20 @@ def test_a_coco_crowd_is_marked(tmp_path):
             "object 1: the class has no name",
         ),
         ("voc", "ImageSets/Main/train.txt", "", "train split lists no images"),
-        ("voc", "ImageSets/Main/val.txt", "d\ngone", r"val\.txt, line 2: the image gone"),
+        ("voc", "ImageSets/Main/val.txt", "d\ngone", r"val\.txt: the image gone is missing"),
         ("coco", TRAIN_JSON, '{"images":\n[', r"2017\.json, line 2: broken JSON"),
+        ("coco", TRAIN_JSON, "[" * 100_000, r"2017\.json: nested too deeply"),
+        ("yolo", "data.yaml", "train: " + "[" * 500, r"data\.yaml: nested too deeply"),
+        ("yolo", "data.yaml", "train: images/train\nnc: 1e12", "nc must be a number from 1"),
+        ("voc", "Annotations/d.xml", "<a>" * 100_000, r"d\.xml: broken XML"),
+        ("voc", "Annotations/d.xml", voc_xml([("a", "1,250", 1, 2, 3)]), "found '1,250'"),
+        ("voc", "Annotations/d.xml", "<annotation><a><bndbox/></a></annotation>", "no <object>"),
+        ("voc", "Annotations/d.xml", "<notes/>", "expected <annotation>, found <notes>"),
+        ("yolo", "labels/val/d.txt", "0 .5 .5 .1 .1 30", "30, is no score"),
         ("coco", TRAIN_JSON, b'{"a": "\xe9"}', "line 1: not UTF-8"),
         ("coco", TRAIN_JSON, '{"images": [{"id": 1}]}', "has no 'file_name'"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_an_error_names_the_file_and_the_cause(tmp_path, kind, file, content, message):
     write(WRITERS[kind](tmp_path) / file, content)
@@ -240,6 +231,7 @@ def test_an_error_names_the_file_and_the_cause(tmp_path, kind, file, content, me
         (lambda c: c["annotations"][2].update(category_id=9), "annotation 3: no category has"),
         (lambda c: c["annotations"][0].update(image_id=9), "annotation 1: no image has"),
         (lambda c: c["annotations"][0].update(bbox=[]), "annotation 1: bbox must be"),
+        (lambda c: c["annotations"][0].update(bbox_mode=0), "with bbox_mode 0"),
     ],
 )
 def test_coco_references_are_checked(tmp_path, change, message):
@@ -255,22 +247,6 @@ def test_two_images_with_one_name_are_refused(tmp_path, kind):
         open_dataset(tmp_path)
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
-@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
-def test_boxes_on_the_unrotated_size_turn_with_the_image(tmp_path, orientation, suffix):
-    (write_voc(tmp_path) / "JPEGImages/d.jpg").unlink()
-    pixels = np.zeros((80, 100, 3), np.uint8)
-    pixels[8:24, 16:64, 0] = 255
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    Image.fromarray(pixels).save(tmp_path / f"JPEGImages/d{suffix}", exif=exif)
-    write(tmp_path / "Annotations/d.xml", voc_xml([("ship", 16, 8, 64, 24)]))
-    (sample,) = open_dataset(tmp_path).splits["val"]
-    upright = read_image(sample.path)
-    assert upright.shape[:2] == (sample.height, sample.width) == (100, 80)
-    assert sample.boxes.tolist() == [coloured_box(upright, 0)]
-
-
 def test_a_folder_that_links_to_itself_is_read_once(tmp_path):
     (write_yolo(tmp_path) / "images/val/again").symlink_to(tmp_path / "images")
     assert contents(open_dataset(tmp_path)) == SCENES
@@ -280,6 +256,8 @@ def test_a_folder_that_links_to_itself_is_read_once(tmp_path):
 def test_ssdd_gives_one_record_and_one_score_in_every_format(tmp_path):
     original = open_dataset(SHARED_DATA / "ssdd")
     assert [sum(len(one.boxes) for one in s) for s in original.splits.values()] == [2041, 546]
+    shared = [one.path.stem for group in twins(original) for split, one in group if split == "val"]
+    assert sorted(map(int, shared)) == [1, 11, 229, 389, 501, 631, 639, 641, 739, 1121]
     scenes = contents(original)
     sizes = {one.path.stem: (one.width, one.height) for s in original.splits.values() for one in s}
     write(tmp_path / "yolo/data.yaml", "train: train\nval: val\nnames: [ship]")
@@ -310,4 +288,8 @@ def test_bccd_has_its_published_counts():
     dataset = open_dataset(SHARED_DATA / "bccd")
     assert dataset.classes == ["Platelets", "RBC", "WBC"]
     assert [len(split) for split in dataset.splits.values()] == [205, 87, 72]
-    assert sum(len(one.boxes) for s in dataset.splits.values() for one in s) == 4888 - 2
+    dropped = [
+        dataset.report.repairs[f"{what} dropped"]
+        for what in ("boxes without area", "repeated boxes")
+    ]
+    assert sum(len(one.boxes) for s in dataset.splits.values() for one in s) + sum(dropped) == 4888

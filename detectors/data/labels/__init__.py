@@ -1,0 +1,1 @@
+"""The label formats: a reader for each, and what the readers share."""

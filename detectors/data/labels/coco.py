@@ -1,0 +1,182 @@
+"""COCO: a JSON file for each split."""
+
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from detectors.data.labels.annotations import (
+    Annotation,
+    Box,
+    Corners,
+    Labels,
+    around_polygon,
+    class_name,
+    clean_name,
+    not_utf_8,
+    number,
+    with_attributes,
+)
+from detectors.data.labels.finding import ImageIndex, Wanted
+from detectors.data.record import Report
+from detectors.data.splits import ALL, first_split, split_called
+from detectors.errors import UserError
+
+# COCO's own download describes the same images again in these.
+_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+Json = dict[str, Any]
+
+
+def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | None:
+    """None if none of the JSON `files` lists images."""
+    root = folder.parent if folder.name.lower() == "annotations" else folder
+    files = [path for path in files if not path.name.startswith(_OTHER_TASKS)] or files
+    splits = {path: _split_of(path, root) for path in files}
+    groups: dict[str, list[Annotation]] = defaultdict(list)
+    categories: list[Json] = []
+    seen: dict[str, set[Any]] = defaultdict(set)
+    # Training's classes come first, and a split's whole comes before any file with a part of it.
+    for path in sorted(files, key=lambda p: (splits[p] != "train", splits[p] == ALL, len(p.stem))):
+        content, split = _parse(path), splits[path]
+        if not isinstance(content, dict) or not isinstance(content.get("images"), list):
+            continue
+        if split == ALL and "train" in groups:
+            report.notes.append(f"Left out {path.name}: its name gives no single split.")
+            continue
+        own = Report()
+        try:
+            listed = sorted(content.get("categories") or [], key=lambda one: _order(one["id"]))
+            found = _annotations(content, listed, path, own)
+        except (KeyError, TypeError, AttributeError) as error:
+            cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{path}: not laid out as COCO: {cause}") from None
+        contents = {(one.image.name, *(box[:3] for box in one.boxes)) for one in found}
+        if contents and contents <= seen[split]:
+            report.notes.append(f"Left out {path.name}: another file has all that it has.")
+            continue
+        seen[split] |= contents
+        report.repairs.update(own.repairs)
+        categories += listed
+        groups[split] += found
+    if not groups:
+        return None
+    _find_images(root, [one for group in groups.values() for one in group], report)
+    for group in groups.values():
+        _refuse_repeats(group)
+    return Labels("COCO", _classes(categories, groups), groups)
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: broken JSON: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        raise not_utf_8(path, error) from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path}: nested too deeply, or with too long a number") from None
+
+
+def _split_of(path: Path, root: Path) -> str:
+    names = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path.stem)
+    stated = {split for name in names if (split := split_called(name))}
+    if stated or "trainval" in path.stem.lower():
+        return stated.pop() if len(stated) == 1 else ALL
+    return first_split([root.name, *path.relative_to(root).parts[:-1]][::-1]) or ALL
+
+
+def _id(value: object) -> str:
+    """1, 1.0 and "1" are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _order(value: object) -> tuple[int, str]:
+    return len(_id(value)) if _id(value).isdigit() else 99, _id(value)
+
+
+def _annotations(
+    content: Json, categories: Sequence[Json], path: Path, report: Report
+) -> list[Annotation]:
+    """Each `image` is the path as the file states it."""
+    names: dict[str, str] = {}
+    for category in categories:
+        name = category["name"] = class_name(category["name"], f"{path}, category {category['id']}")
+        if names.setdefault(_id(category["id"]), name) != name:
+            raise UserError(f"{path}: two categories have the id {category['id']}")
+    by_id: dict[str, Annotation] = {}
+    for image in content["images"]:
+        if (key := _id(image["id"])) in by_id:
+            raise UserError(f"{path}: two images have the id {key}")
+        width, height = (
+            number(image.get(side) or 0, f"{path}, image {key}") for side in ("width", "height")
+        )
+        by_id[key] = Annotation(
+            Path(image["file_name"].replace("\\", "/")), path, [], (width, height)
+        )
+    for index, item in enumerate(content.get("annotations") or [], 1):
+        where = f"{path}, annotation {index}"
+        if (owner := by_id.get(_id(item["image_id"]))) is None:
+            raise UserError(f"{where}: no image has the id {item['image_id']}")
+        if (label := names.get(_id(item["category_id"]))) is None:
+            raise UserError(f"{where}: no category has the id {item['category_id']}")
+        area = number(item.get("area") or 0, f"{where}, area")
+        box = Box(label, _corners(item, where, report), area=area if area > 0 else math.nan)
+        more = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
+        attributes = {key.lower(): value for key, value in (item | more).items()}
+        owner.boxes.append(with_attributes(box, attributes, where, report))
+    return list(by_id.values())
+
+
+def _corners(item: Json, where: str, report: Report) -> Corners:
+    bbox, outlines = item.get("bbox"), item.get("segmentation")
+    if not bbox and isinstance(outlines, list):
+        points = [number(value, where) for outline in outlines for value in outline]
+        if points and len(points) % 2 == 0:
+            return around_polygon(points, report)
+    # Detectron2 says what the four numbers are, and 1 is COCO's own meaning.
+    if not isinstance(bbox, list) or len(bbox) != 4 or item.get("bbox_mode", 1) != 1:
+        mode = f" with bbox_mode {item['bbox_mode']}" if "bbox_mode" in item else ""
+        raise UserError(f"{where}: bbox must be [x, y, width, height], found {bbox!r:.80}{mode}")
+    x, y, width, height = (number(value, where) for value in bbox)
+    return x, y, x + width, y + height
+
+
+def _find_images(root: Path, annotations: Sequence[Annotation], report: Report) -> None:
+    """A path that leads from the JSON file to an image settles it. Otherwise the name does."""
+    lost, wanted = [], []
+    for one in annotations:
+        assert one.source
+        if len(one.image.parts) > 1 and os.path.isfile(stated := one.source.parent / one.image):
+            one.image = Path(os.path.abspath(stated))
+        else:
+            lost.append(one)
+            wanted.append(Wanted(one.source, str(one.image), one.source.stem))
+    if lost:
+        index = ImageIndex(root)
+        # A folder of JSON files alone lies beside the images' folder.
+        index = index if index.images else ImageIndex(root.parent)
+        for one, image in zip(lost, index.find_all(wanted, report), strict=True):
+            one.image = image
+
+
+def _refuse_repeats(annotations: Sequence[Annotation]) -> None:
+    seen: dict[Path, Annotation] = {}
+    for one in annotations:
+        if (first := seen.setdefault(one.image, one)) is not one:
+            cure = (
+                "" if first.source == one.source else "; name one of them, or move the other away"
+            )
+            raise UserError(
+                f"{one.image} is listed twice: in {first.source} and {one.source}{cure}"
+            )
+
+
+def _classes(categories: Sequence[Json], groups: dict[str, list[Annotation]]) -> list[str]:
+    used = {box.name for group in groups.values() for one in group for box in one.boxes}
+    pairs = [(one["name"], clean_name(one.get("supercategory"))) for one in categories]
+    parents = {parent for name, parent in pairs if parent != name} - used
+    return list(dict.fromkeys(name for name, _ in pairs if name not in parents))

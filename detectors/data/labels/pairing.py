@@ -1,0 +1,104 @@
+"""For the formats with a label file for each image: which file is whose, and in which split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from detectors.data.labels.annotations import read_lines
+from detectors.data.labels.finding import ImageIndex, Match, Wanted, words
+from detectors.data.record import Report
+from detectors.data.splits import ALL, SPLITS, split_called
+from detectors.errors import UserError
+
+
+def pair_up(
+    index: ImageIndex, files: Sequence[Wanted], report: Report
+) -> tuple[dict[Path, Path], list[Wanted]]:
+    """Each labelled image's file, and the files in those same folders that have no image."""
+    matches = index.match_all(files, report)
+    claims: dict[Path, list[tuple[Path, Match]]] = defaultdict(list)
+    for wanted, match in zip(files, matches, strict=True):
+        if match:
+            claims[match.image].append((wanted.source, match))
+    # A folder that loses an image to a better-placed one is a backup, or another kind of label.
+    beaten: dict[Path, Path] = {}
+    for image, claimants in claims.items():
+        best, *others = (
+            sorted(claimants, key=_strength, reverse=True) if claimants[1:] else claimants
+        )
+        for other in others:
+            if _strength(other) == _strength(best) or other[0].parent == best[0].parent:
+                raise UserError(f"{best[0]} and {other[0]} both describe {image}")
+            beaten[other[0].parent] = best[0].parent
+    report.notes += [
+        f"Left out {worse}: {better} labels the same images." for worse, better in beaten.items()
+    ]
+    labels = {
+        match.only_image(source): source
+        for claimants in claims.values()
+        for source, match in claimants
+        if source.parent not in beaten
+    }
+    used = {source.parent for source in labels.values()}
+    unmatched = (wanted for wanted, match in zip(files, matches, strict=True) if not match)
+    return labels, [wanted for wanted in unmatched if wanted.source.parent in used or not used]
+
+
+def _strength(claim: tuple[Path, Match]) -> tuple[int, ...]:
+    source, match = claim
+    return *match.fit[:5], "labels" in map(str.lower, source.parts)
+
+
+def split_of_list(path: Path) -> str | None:
+    return ALL if path.stem.lower() == "trainval" else split_called(path.stem)
+
+
+def group_images(
+    index: ImageIndex, labels: Mapping[Path, Path], lists: Collection[Path], report: Report
+) -> dict[str, list[Path]]:
+    """By the split lists if there are any, and otherwise by the folders' names."""
+    images = _without_copies(index.images, labels, report)
+    groups: dict[str, list[Path]] = defaultdict(list)
+    if not lists:
+        for image in images:
+            split = _split_of_folder(index, image) or _split_of_folder(
+                index, labels.get(image, image)
+            )
+            groups[split or ALL].append(image)
+        if ALL in groups and "train" in groups:
+            report.notes.append(
+                f"{len(groups[ALL])} images outside the splits' folders join train."
+            )
+            groups["train"] += groups.pop(ALL)
+        return groups
+    listable = ImageIndex(index.folder, images)
+    for path in lists:
+        groups[split_of_list(path) or ALL] += listed_images(listable, path, report)
+    if left_out := len({*images} - {image for group in groups.values() for image in group}):
+        report.notes.append(f"Left out {left_out} images that no split lists.")
+    return {split: list(dict.fromkeys(group)) for split, group in groups.items()}
+
+
+def listed_images(index: ImageIndex, path: Path, report: Report) -> list[Path]:
+    # Some lists have more columns, such as the label file's name.
+    wanted = [Wanted(path, line, path.stem, line.split()[0]) for _, line in read_lines(path)]
+    return index.find_all(wanted, report)
+
+
+def _split_of_folder(index: ImageIndex, file: Path) -> str | None:
+    for name in file.relative_to(index.folder).parts[:-1]:
+        letters = [word for word in words(name) if not word.isdigit()]
+        if len(letters) == 1 and letters[0] in SPLITS:
+            return letters[0]
+    return None
+
+
+def _without_copies(images: Sequence[Path], labels: Collection[Path], report: Report) -> list[Path]:
+    """Masks and drawings carry the names of labelled images. As backgrounds they would do harm."""
+    names, folders = {image.stem for image in labels}, {image.parent for image in labels}
+    copies = {i.parent for i in images if i.stem in names and i.parent not in folders}
+    report.notes += [
+        f"Left out the {count} unlabelled images in {folder}: labelled ones have the same names."
+        for folder, count in Counter(i.parent for i in images if i.parent in copies).items()
+    ]
+    return [image for image in images if image.parent not in copies]
