@@ -4,7 +4,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.
 # Idle threads must sleep, or parallel test processes spin against each other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 
-.PHONY: demo test build lint format sanitize coverage mutations tables gpu-check install-check clean
+.PHONY: demo test build lint format sanitize coverage mutations kernel-report tables gpu-check install-check clean
 
 demo: .venv/installed
 	$(BIN)/python -m tools.native
@@ -36,6 +36,9 @@ format: .venv/installed
 sanitize coverage mutations: .venv/installed
 	$(BIN)/python -m tools.native
 	$(BIN)/python -m tools.$@
+
+kernel-report: build
+	$(BIN)/python -m tools.kernel_report $(ARGS)
 
 tables: .venv/installed
 	$(BIN)/python -m benchmarks.tables
