@@ -1,5 +1,6 @@
-"""Synthetic detector outputs and ground truth, for the assignment's benchmark and tests."""
+"""Synthetic detector outputs and ground truth, for the assignments' benchmark and tests."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,16 @@ class Scene(NamedTuple):
     gt_labels: Tensor
 
 
+class AlignedScene(NamedTuple):
+    """The arguments of task_aligned_assign."""
+
+    pred_boxes: Tensor
+    cls_scores: Tensor
+    points: Tensor
+    gt_boxes: Tensor
+    gt_labels: Tensor
+
+
 def make_scene(
     batch: int,
     boxes: int,
@@ -28,10 +39,12 @@ def make_scene(
     seed: int = 0,
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
+    longest_side: float = 144,
 ) -> Scene:
     """A half-trained head: each cell predicts a noisy copy of a box that lies near it.
 
     `levels` holds a stride for each branch. The predictions are slices of one tensor of `dtype`.
+    The boxes' sides are spread evenly on a logarithmic scale, from 12 pixels to `longest_side`.
     """
     generator = torch.Generator().manual_seed(seed)
     grids = [
@@ -44,7 +57,7 @@ def make_scene(
     points = (torch.cat(grids) + 0.5) * strides[:, None]
 
     centres = torch.rand(batch, boxes, 2, generator=generator) * torch.tensor(size[::-1])
-    halves = 6 * 12 ** torch.rand(batch, boxes, 2, generator=generator)
+    halves = 6 * (longest_side / 12) ** torch.rand(batch, boxes, 2, generator=generator)
     gt_boxes = torch.cat([centres - halves, centres + halves], 2)
     gt_labels = torch.randint(classes, (batch, boxes), generator=generator)
 
@@ -62,3 +75,22 @@ def make_scene(
         for tensor in (points, strides, gt_boxes)
     )
     return Scene(head[:, :, :4], head[:, :, 5:], head[:, :, 4], *geometry, gt_labels.to(device))  # type: ignore[call-arg]
+
+
+def as_aligned(scene: Scene, rotated: bool = False, seed: int = 0) -> AlignedScene:
+    """The same scene with scores for logits, and if asked with every box turned."""
+    pred_boxes, truth = scene.pred_boxes, scene.gt_boxes
+    if rotated:
+        generator = torch.Generator().manual_seed(seed)
+
+        def turned(boxes: Tensor, noise: float) -> Tensor:
+            low, high = boxes[..., :2].double(), boxes[..., 2:].double()
+            centres, sides = (low + high) / 2, (high - low).abs()
+            # The angle changes slowly across the image, so a prediction's is near its box's.
+            angles = centres.sum(2, keepdim=True) / 200 % math.pi
+            angles += noise * torch.randn(angles.shape, generator=generator).to(angles)
+            return torch.cat([centres, sides, angles], 2).to(boxes.dtype)
+
+        pred_boxes, truth = turned(pred_boxes, 0.2), turned(truth, 0)
+    scores = scene.cls_logits.contiguous().sigmoid()
+    return AlignedScene(pred_boxes.contiguous(), scores, scene.points, truth, scene.gt_labels)

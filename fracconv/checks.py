@@ -9,9 +9,6 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_SIDE = 2**29
-MAX_TOP_M = 64
-# The default top_m of each rule, in the order of Rule in csrc/assign/assign.h.
-RULES = {"yolox": 10, "mmdet": 10, "rtmdet": 13}
 
 FieldLike = float | Sequence[float] | Tensor
 IntPair = int | Sequence[int]
@@ -135,43 +132,3 @@ def check_simam(input: Tensor, e_lambda: float) -> float:
             f"got shape {tuple(input.shape)}"
         )
     return check_lambda(e_lambda)
-
-
-def check_assign(
-    pred_boxes: Tensor,
-    cls_logits: Tensor,
-    obj_logits: Tensor | None,
-    points: Tensor,
-    strides: Tensor,
-    gt_boxes: Tensor,
-    gt_labels: Tensor,
-    rule: str,
-    top_m: int | None,
-    keep_fraction: float,
-) -> tuple[int, float]:
-    """Returns top_m and keep_fraction in their plain forms."""
-    check_tensor("cls_logits", cls_logits)
-    if cls_logits.dim() != 3 or cls_logits.shape[2] == 0:
-        raise ValueError(
-            f"cls_logits must be (B, A, C) with C at least 1, got {tuple(cls_logits.shape)}"
-        )
-    (batch, count, _), device = cls_logits.shape, cls_logits.device
-    check_beside("pred_boxes", pred_boxes, device, (batch, count, 4))
-    if obj_logits is not None:
-        check_beside("obj_logits", obj_logits, device, (batch, count))
-    check_beside("points", points, device, (count, 2))
-    check_beside("strides", strides, device, (count,))
-    check_tensor("gt_boxes", gt_boxes)
-    if gt_boxes.dim() != 3:
-        raise ValueError(f"gt_boxes must be (B, G, 4), got {tuple(gt_boxes.shape)}")
-    check_beside("gt_boxes", gt_boxes, device, (batch, gt_boxes.shape[1], 4))
-    check_beside("gt_labels", gt_labels, device, (batch, gt_boxes.shape[1]), (torch.int64,))
-    if not isinstance(rule, str) or rule not in RULES:
-        raise ValueError(f"rule must be one of {list(RULES)}, got {rule!r}")
-    top_m = RULES[rule] if top_m is None else positive_integer("top_m", top_m)
-    if top_m > MAX_TOP_M:
-        raise ValueError(f"top_m must be 1 to {MAX_TOP_M}, got {top_m}")
-    keep_fraction = real_number("keep_fraction", keep_fraction)
-    if not 0 < keep_fraction <= 1:
-        raise ValueError(f"keep_fraction must be above 0 and at most 1, got {keep_fraction}")
-    return top_m, keep_fraction

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
-from fracconv.checks import MAX_TOP_M, positive_integer, real_number
+from fracconv.assign_options import MAX_TOP_M
+from fracconv.checks import positive_integer, real_number
 
 
 class ConvergenceSchedule:

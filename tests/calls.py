@@ -2,12 +2,12 @@
 
 import torch
 
-from benchmarks.scenes import make_scene
-from fracconv import dynamic_k_assign, frac_conv2d, simam
+from benchmarks.scenes import as_aligned, make_scene
+from fracconv import dynamic_k_assign, frac_conv2d, simam, task_aligned_assign
 from tests.support import laid_out, value_and_gradients
 
 DIFFERENTIABLE = ["conv", "conv-learned", "depthwise-learned", "simam"]
-CALLS = [*DIFFERENTIABLE, "assign", "assign-filtered"]
+CALLS = [*DIFFERENTIABLE, "assign", "assign-filtered", "assign-aligned"]
 
 
 def make_call(name, device, size=(2, 12, 20), layout="channels_last", dtype=torch.float32):
@@ -19,6 +19,9 @@ def make_call(name, device, size=(2, 12, 20), layout="channels_last", dtype=torc
         scene = make_scene(
             batch, width // 2, 3, (8 * height, 8 * width), seed=seed, device=device, dtype=dtype
         )
+        if name == "assign-aligned":
+            scene = as_aligned(scene, rotated=True)
+            return lambda *tensors: tuple(task_aligned_assign(*tensors, keep_k=3)), list(scene)
         return lambda *tensors: tuple(
             dynamic_k_assign(*tensors, keep_fraction=keep_fraction)
         ), list(scene)

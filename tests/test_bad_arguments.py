@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.scenes import make_scene
-from fracconv import FracConv2d, SimAM, dynamic_k_assign, frac_conv2d, simam
+from fracconv import FracConv2d, SimAM, frac_conv2d, simam
 
 OPS = torch.ops.fracconv
 pytestmark = pytest.mark.once_per_kind
@@ -133,49 +132,14 @@ def test_simams_backward_op(device, name, value):
     refuses(name, OPS.simam_backward, {**arguments, name: value}, device)
 
 
-@cases(
-    ("pred_boxes", ones(2, 84, 5)),
-    ("pred_boxes", ones(2, 83, 4)),
-    ("cls_logits", ones(2, 84)),
-    ("cls_logits", ones(2, 84, 0)),
-    ("obj_logits", ones(2, 84, 1)),
-    ("points", ones(84, 3)),
-    ("strides", ones(83)),
-    ("strides", ones(84, dtype=torch.int64)),
-    ("gt_boxes", ones(2, 3, 5)),
-    ("gt_boxes", ones(3, 4)),
-    ("gt_labels", ones(2, 3)),
-    ("gt_labels", ones(1, 3, dtype=torch.int64)),
-    ("rule", 3),
-    ("top_m", 0),
-    ("top_m", 65),
-    ("keep_fraction", 0.0),
-    ("keep_fraction", 1.5),
-    ("keep_fraction", math.nan),
-)
-def test_the_assignment_and_its_op(device, name, value):
-    scene = make_scene(2, 3, 2, (64, 64))._asdict()
-    refuses(name, dynamic_k_assign, {**scene, name: value}, device)
-    refuses(
-        name,
-        OPS.dynamic_k_assign,
-        {**scene, "rule": 0, "top_m": 10, "keep_fraction": 1.0, name: value},
-        device,
-    )
-
-
 @pytest.mark.backends("cuda")
 def test_tensors_on_different_devices(device):
     x, weight = ones(1, 4, 5, 6), ones(4, 4, 3, 3)
-    scene = make_scene(2, 3, 2, (64, 64), device=device)
     for name, call in {
         "weight": lambda: OPS.frac_conv2d(x, weight.cuda(), None, None, 2.5, 2.5, 1, 1, 1),
         "field": lambda: frac_conv2d(x.cuda(), weight.cuda(), field=ones(2)),
         "stats": lambda: OPS.simam_backward(x.cuda(), x.cuda(), ones(1, 4, 2)),
         "grad_output": lambda: OPS.simam_backward(x.cuda(), x, ones(1, 4, 2)),
-        "points": lambda: OPS.dynamic_k_assign(
-            *scene._replace(points=scene.points.cpu()), 0, 10, 1.0
-        ),
         "input|tensors": lambda: OPS._sample_taps(x, ones(2).cuda(), 1, 1, 3, 3, 1, 1, 1, 0, 5),
     }.items():
         with pytest.raises(ValueError, match=name):

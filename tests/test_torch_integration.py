@@ -177,7 +177,7 @@ def test_func_on_a_module_with_a_learned_field(device):
     assert_all_close([grad.sum(0) for grad in per_sample.values()], expected)
 
 
-@pytest.mark.parametrize("name", ["assign", "assign-filtered"])
+@pytest.mark.parametrize("name", ["assign", "assign-filtered", "assign-aligned"])
 def test_vmap_over_the_assignment(device, name):
     function, tensors = make_call(name, device)
     found = torch.func.vmap(lambda logits: function(tensors[0], logits, *tensors[2:]))(

@@ -1,14 +1,21 @@
-// The assignment's kernel interface. Defined by dynamic_k_assign() in fracconv/reference/assign.py.
+// The kernel interface of the two assignments, which fracconv/reference/assign.py and
+// task_aligned.py define. Both have the same outline:
+//
+//   1. Each box finds the predictions that it may take. All of an image's together are its pool.
+//   2. Each box ranks them, and claims the best few.
+//   3. A prediction with several claims is contested, and goes to one box.
+//
+// Equal predictions must get equal costs, so that the lower index wins. These files are therefore
+// built without automatic fused multiply-adds, which a compiler places differently in each inlined
+// copy of a formula.
 #pragma once
 
 #include "common/kernel.h"
 
 namespace fracconv {
 
-// In the order of RULES in fracconv/checks.py.
-enum class Rule { yolox, mmdet, rtmdet };
-
-constexpr int kMaxTopM = 64;
+// The longest ranking that a box keeps, on the stack or in shared memory.
+constexpr int kMaxRanked = 64;
 
 // A floating-point tensor of up to three dimensions, read in place whatever its strides.
 struct View {
@@ -22,25 +29,46 @@ struct View {
   }
 };
 
-struct AssignParams {
-  View pred_boxes, cls_logits, obj_logits, points, strides, gt_boxes;  // obj_logits may be absent.
-  const int64_t* gt_labels;
-  int64_t label_strides[2];
+// The tensors of one call.
+struct Scene {
   int64_t batch;
   int predictions, classes, boxes;
-  Rule rule;
-  int top_m;
-  int keep;  // How many predictions the pre-filter keeps, or -1 without it.
+  View pred_boxes;
+  View pred_classes;  // Logits for dynamic-k, scores for task-aligned.
+  View points, gt_boxes;
+  View obj_logits, strides;  // Dynamic-k only, and even there the first may be absent.
+  const int64_t* gt_labels;
+  int64_t label_strides[2];
   bool in_double;
+  // The outputs, both (batch, predictions). The values are IoUs or targets.
   int64_t* gt_index;
-  void* iou;
+  void* values;
 
-  FRACCONV_INLINE int64_t label(int64_t image, int box) const {
-    return gt_labels[image * label_strides[0] + box * label_strides[1]];
+  FRACCONV_INLINE int64_t label(int64_t image, int row) const {
+    return gt_labels[image * label_strides[0] + row * label_strides[1]];
   }
 };
 
+// The fields are explained, and given their values, in fracconv/assign_options.py.
+struct DynamicK {
+  double radius;
+  bool uses_inside, soft_labels;
+  double iou_floor;
+  int top_m;
+  int keep;  // How many predictions the pre-filter keeps, or -1 without it.
+};
+
+struct TaskAligned {
+  bool rotated;
+  int top_k;
+  int keep_k;  // 0 keeps all of a box's positives.
+  double alpha, beta, min_side, eps;
+};
+
 template <Target target>
-void dynamic_k_assign(const AssignParams& params, Context& context);
+void dynamic_k_assign(const Scene& scene, const DynamicK& options, Context& context);
+
+template <Target target>
+void task_aligned_assign(const Scene& scene, const TaskAligned& options, Context& context);
 
 }  // namespace fracconv

@@ -1,17 +1,17 @@
-"""The assignment written out with loops in float64, as docs/operators.md words it."""
+"""The assignments written out with loops in float64, as docs/assignment.md words them."""
 
 import math
 
 import torch
 import torch.nn.functional as F
-from torchvision.ops import box_iou
+from torchvision.ops import box_iou, complete_box_iou
 
 
 class NearTie(Exception):
     """Two numbers that decide the result agree to rounding, so either result is right."""
 
 
-def assign(
+def dynamic_k(
     pred_boxes,
     cls_logits,
     obj_logits,
@@ -110,3 +110,87 @@ def _matches(
             )
         matches[a] = found[0], iou[found[0], a]
     return matches
+
+
+def task_aligned(
+    pred_boxes,
+    cls_scores,
+    points,
+    gt_boxes,
+    gt_labels,
+    top_k=13,
+    keep_k=None,
+    alpha=1.0,
+    beta=6.0,
+    min_side=16,
+    eps=1e-9,
+    rounding=1e-5,
+):
+    gt_index = torch.full(cls_scores.shape[:2], -1)
+    target = torch.zeros(gt_index.shape, dtype=torch.float64)
+    pred_boxes, cls_scores, points, gt_boxes = (
+        tensor.detach().cpu().double() for tensor in (pred_boxes, cls_scores, points, gt_boxes)
+    )
+    for image, labels in enumerate(gt_labels.tolist()):
+        boxes, overlaps, metrics = pred_boxes[image], {}, {}
+        for g, label in enumerate(labels):
+            if label < 0:
+                continue
+            box, scores = gt_boxes[image, g], cls_scores[image, :, label]
+            usable = boxes.isfinite().all(1) & ~scores.isnan()
+            inside = (_holds(box, points, min_side) & usable).nonzero()[:, 0]
+            overlap = _overlap(box, boxes[inside]).nan_to_num().clamp(min=0)
+            metric = scores[inside] ** alpha * overlap**beta
+            overlaps[g] = dict(zip(inside.tolist(), overlap.tolist(), strict=True))
+            metrics[g] = dict(zip(inside.tolist(), metric.tolist(), strict=True))
+
+        claimants, positives = {}, {}
+        for g, mine in metrics.items():
+            keys = [(0, -metric, a) for a, metric in mine.items() if metric > math.exp(-87)]
+            for a in _first(keys, top_k, 10 * rounding):
+                claimants.setdefault(a, []).append(g)
+        for a, found in claimants.items():
+            if len(found) > 1:
+                keys = [(0, -mine[a], g) for g, mine in overlaps.items() if a in mine]
+                found = _first(keys, 1, rounding)
+            positives.setdefault(found[0], []).append(a)
+        for g, mine in positives.items():
+            kept = _first(
+                [(0, -metrics[g][a], a) for a in mine], keep_k or len(mine), 10 * rounding
+            )
+            scale = max(overlaps[g][a] for a in kept) / (max(metrics[g][a] for a in kept) + eps)
+            for a in kept:
+                gt_index[image, a], target[image, a] = g, metrics[g][a] * scale
+    return gt_index, target
+
+
+def _rotation(angles):
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
+
+
+def _holds(box, points, min_side):
+    if len(box) == 5:
+        offsets = (points - box[:2]) @ _rotation(box[4])
+        return (offsets.abs() <= box[2:4].clamp(min=min_side) / 2).all(1)
+    offsets = points - (box[:2] + box[2:]) / 2
+    return (offsets.abs() < (box[2:] - box[:2]).clamp(min=min_side) / 2).all(1)
+
+
+def _overlap(box, others):
+    if len(box) == 4:
+        return complete_box_iou(box[None], others)[0]
+
+    def covariance(boxes):
+        rotation = _rotation(boxes[..., 4])
+        return rotation @ torch.diag_embed(boxes[..., 2:4] ** 2 / 12) @ rotation.mT
+
+    # The Bhattacharyya distance of two Gaussians from their matrices, with the customary guards.
+    first, second = covariance(box), covariance(others)
+    both, gap = first + second, others[:, :2] - box[:2]
+    across = gap.flip(1) * torch.tensor([1, -1])  # Turning it makes a 2 x 2 matrix its adjugate.
+    apart = (across[:, None] @ both @ across[:, :, None]).flatten() / (both.det() + 1e-7)
+    roots = (first.det() * second.det()).clamp(min=0).sqrt()
+    distance = apart / 4 + (both.det() / (4 * roots + 1e-7) + 1e-7).log() / 2
+    flat = box[2] * box[3] * others[:, 2] * others[:, 3] == 0
+    return (1 - (1 + 1e-7 - (-distance.clamp(1e-7, 100)).exp()).sqrt()) * ~flat

@@ -1,7 +1,7 @@
-// A vector's worth of one image's predictions on the CPU, a lane each.
+// The logits of as many predictions as a vector has lanes, for dynamic-k assignment on the CPU.
 #pragma once
 
-#include "assign/formulas.h"
+#include "assign/dynamic_k.h"
 #include "common/cpu/transpose.h"
 
 namespace fracconv::FRACCONV_ISA {
@@ -17,13 +17,12 @@ class Predictions {
 
   // Lanes from `count` on repeat the last prediction.
   template <typename RowOf>
-  FRACCONV_INLINE Predictions(const AssignParams& params, int64_t image, int64_t count,
-                              RowOf row_of)
-      : obj(Real(kCertain)), params_(params), image_(image) {
+  FRACCONV_INLINE Predictions(const Scene& scene, int64_t image, int64_t count, RowOf row_of)
+      : obj(Real(kCertain)), scene_(scene), image_(image) {
     for (int lane = 0; lane < kWidth; ++lane)
       rows[lane] = row_of(int(std::min<int64_t>(lane, count - 1)));
-    if (!params.obj_logits.data) return;
-    with_rows(params.obj_logits, [&](auto row, int64_t) {
+    if (!scene.obj_logits.data) return;
+    with_rows(scene.obj_logits, [&](auto row, int64_t) {
       obj = vector_of<Real>([&](int lane) FRACCONV_LAMBDA { return Real(widen(*row(lane))); });
     });
   }
@@ -34,22 +33,22 @@ class Predictions {
       return choose(logit == logit, larger(logit, best), logit);
     };
     V best[kWidth];
-    const int classes = params_.classes, tail = (classes - 1) % kWidth + 1;
-    with_rows(params_.cls_logits, [&](auto row, int64_t stride) {
+    const int classes = scene_.classes, tail = (classes - 1) % kWidth + 1;
+    with_rows(scene_.pred_classes, [&](auto row, int64_t stride) {
       for (int lane = 0; lane < kWidth; ++lane) {
         V highest = choose(first_lanes<Real>(tail),
-                           run(row(lane) + (classes - tail) * stride, stride, Part{tail}),
+                           read(row(lane) + (classes - tail) * stride, stride, Part{tail}),
                            V(Real(-INFINITY)));
         for (int c = 0; c < classes - tail; c += kWidth)
-          highest = keep(highest, run(row(lane) + c * stride, stride, Whole{}));
+          highest = keep(highest, read(row(lane) + c * stride, stride, Whole{}));
         best[lane] = highest;
       }
     });
-    with_rows(params_.pred_boxes, [&](auto row, int64_t stride) {
+    with_rows(scene_.pred_boxes, [&](auto row, int64_t stride) {
       for (int lane = 0; lane < kWidth; ++lane) {
         for (int first = 0; first < 4; first += kWidth) {
-          const V corners = run(row(lane) + first * stride, stride, Part{std::min(4, kWidth)});
-          best[lane] += corners - corners;
+          const V corners = read(row(lane) + first * stride, stride, Part{std::min(4, kWidth)});
+          best[lane] += corners - corners;  // 0, or NaN if one is not finite.
         }
       }
     });
@@ -61,18 +60,18 @@ class Predictions {
     return choose(obj == obj, best[0], obj);
   }
 
-  // With a lane each, equal logits give equal sums wherever they stand, so ties stay ties.
-  V class_sums() const {
+  // Each prediction is summed in a lane of its own, so equal logits give equal sums anywhere.
+  V class_sums(const DynamicK& rule) const {
     V total = Real(0), logits[kWidth];
-    for (int first = 0; first < params_.classes; first += kWidth) {
-      const int count = std::min(kWidth, params_.classes - first);
-      with_rows(params_.cls_logits, [&](auto row, int64_t stride) {
+    for (int first = 0; first < scene_.classes; first += kWidth) {
+      const int count = std::min(kWidth, scene_.classes - first);
+      with_rows(scene_.pred_classes, [&](auto row, int64_t stride) {
         for (int lane = 0; lane < kWidth; ++lane)
-          logits[lane] = run(row(lane) + first * stride, stride, Part{count});
+          logits[lane] = read(row(lane) + first * stride, stride, Part{count});
       });
       transpose<Real>(logits);
       V sum = Real(0);
-      for (int c = 0; c < count; ++c) sum += other_class_cost(params_.rule, logits[c], obj);
+      for (int c = 0; c < count; ++c) sum += other_class_cost(rule, logits[c], obj);
       total += sum;
     }
     return total;
@@ -92,7 +91,7 @@ class Predictions {
   }
 
   template <typename T, typename Coverage>
-  static FRACCONV_INLINE V run(const T* numbers, int64_t stride, Coverage part) {
+  static FRACCONV_INLINE V read(const T* numbers, int64_t stride, Coverage part) {
     if constexpr (std::is_same_v<RealOf<T>, Real>) {
       if (stride == 1) return load(numbers, part);
     }
@@ -102,7 +101,7 @@ class Predictions {
     return load(lanes);
   }
 
-  const AssignParams& params_;
+  const Scene& scene_;
   int64_t image_;
 };
 

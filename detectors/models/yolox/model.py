@@ -18,8 +18,7 @@ from detectors.models.yolox.enhancement import Enhancement
 from detectors.models.yolox.head import DecoupledHead, FractionalHead
 from detectors.models.yolox.losses import Predictions, yolox_losses
 from detectors.support.pickles import read_tensors
-from fracconv import ConvergenceSchedule, dynamic_k_assign
-from fracconv.checks import MAX_TOP_M, RULES
+from fracconv import DYNAMIC_K_RULES, MAX_TOP_M, ConvergenceSchedule, dynamic_k_assign
 
 BASE_WIDTHS = {"nano": 16, "tiny": 24, "s": 32}
 
@@ -58,7 +57,7 @@ class Yolox(OneStageDetector):
         super().__init__(num_classes)
         fitting.check_fitting(branches, size_limits, min_field)
         base, separable = BASE_WIDTHS[one_of("size", size, BASE_WIDTHS)], size == "nano"
-        self.rule = one_of("rule", rule, RULES)
+        self.rule = one_of("rule", rule, DYNAMIC_K_RULES)
         self.prefilter = 1.0 if prefilter is None else number_in("prefilter", prefilter, 1e-3, 1)
         if m == "dynamic":
             self.schedule = ConvergenceSchedule()

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,13 +8,15 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from benchmarks.scenes import make_scene
-from fracconv import dynamic_k_assign
+from fracconv import backend, dynamic_k_assign, reference
 from tests.assign import oracle
 from tests.support import DTYPES
-from tools.native import ROOT
 
 RULES = ["yolox", "mmdet", "rtmdet"]
-VECTORS = ROOT.parent / "shared" / "vectors" / "assign.npz"
+# Synthetic scenes, and what the unmodified originals made of them in float32 on a CPU: YOLOX's
+# get_assignments at commit 6ddff48, and MMDetection 3.3.0's SimOTAAssigner and
+# DynamicSoftLabelAssigner. Keys are rule.case.argument. No case has a near-tie.
+VECTORS = Path(__file__).with_name("originals.npz")
 VECTOR_CASES = [
     "one_class",
     "many_classes",
@@ -27,11 +30,13 @@ VECTOR_CASES = [
 
 def check(scene, **options):
     rounding = 1e-12 if scene.pred_boxes.dtype == torch.float64 else 1e-6
-    expected_index, expected_iou = oracle.assign(*scene, **options, rounding=rounding)
+    expected_index, expected_iou = oracle.dynamic_k(*scene, **options, rounding=rounding)
     gt_index, iou = dynamic_k_assign(*scene, **options)
     assert torch.equal(gt_index.cpu(), expected_index)
     assert iou.dtype == torch.promote_types(scene.pred_boxes.dtype, torch.float32)
     torch.testing.assert_close(iou.cpu().double(), expected_iou, rtol=0, atol=1e-6)
+    if backend(iou.device) == "reference":  # That was the fallback, which must be the definition.
+        torch.testing.assert_close(reference.dynamic_k_assign(*scene, **options), (gt_index, iou))
     return gt_index
 
 
@@ -63,6 +68,31 @@ def test_ties_go_to_the_lower_index_and_the_lower_row(device, rule):
     assert gt_index == [0, -1]
 
 
+@pytest.mark.parametrize("keep_fraction", [1.0, 0.5])
+@pytest.mark.parametrize("rule", RULES)
+def test_copies_of_one_prediction_tie_by_index(device, backend_name, rule, keep_fraction):
+    # Each image has its own prediction, repeated so that the copies fill some vectors and leave
+    # one part full. Where those took different code, about one image in ten went wrong.
+    images = 4 if "emulated" in backend_name else 60
+    for copies, classes in [(20, 3), (37, 21)]:
+        truth = torch.tensor([0.0, 0, 32, 32]).expand(images, 1, 4)
+        boxes = (truth + 4 * torch.randn(images, 1, 4)).repeat(1, copies, 1)
+        logits = torch.randn(images, 1, 1 + classes).repeat(1, copies, 1)
+        grid = torch.full((copies, 2), 15.0), torch.full((copies,), 8.0)
+        scene = boxes, logits[..., 1:], logits[..., 0], *grid, truth, torch.full((images, 1), 1)
+        scene = [tensor.to(device) for tensor in scene]
+        taken = dynamic_k_assign(*scene, rule=rule, keep_fraction=keep_fraction).gt_index >= 0
+        assert taken[:, 0].all()
+        assert (taken[:, :-1] >= taken[:, 1:]).all()
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_copies_of_one_box_tie_by_row(device, backend_name, rule):
+    scene = make_scene(2 if "emulated" in backend_name else 30, 1, 3, (64, 64), device=device)
+    copies = scene.gt_boxes.repeat(1, 37, 1), scene.gt_labels.repeat(1, 37)
+    assert dynamic_k_assign(*scene[:5], *copies, rule=rule).gt_index.max() == 0
+
+
 def test_the_prefilter_keeps_the_confident_and_rescues_a_box_that_loses_all(device):
     # Of ten cells, 1 and 2 stay (the tie with 3 goes to the lower index). The second box has only
     # cells 7 to 9, so they come back. Perfect boxes make k the number of a box's members.
@@ -74,7 +104,6 @@ def test_the_prefilter_keeps_the_confident_and_rescues_a_box_that_loses_all(devi
     assert gt_index == [-1, 0, 0, -1, -1, -1, -1, 1, 1, 1]
 
 
-@pytest.mark.skipif(not VECTORS.exists(), reason="the golden vectors are not here")
 @pytest.mark.parametrize("case", VECTOR_CASES)
 @pytest.mark.parametrize("rule", RULES)
 def test_the_original_implementations_exactly(device, rule, case):
