@@ -1,0 +1,1 @@
+"""Adapters for other training frameworks. Each imports its framework; `fracconv` does not."""
