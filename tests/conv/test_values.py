@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torchvision.ops import deform_conv2d
 
 from fracconv import frac_conv2d
+from fracconv.fallback.conv import frac_conv2d as fallback_conv2d
 from tests.conv.cases import check
 from tests.support import (
     DENSE,
@@ -233,7 +234,9 @@ def test_long_channel_sums_stay_within_tolerance(device, field):
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize(("field", "groups"), [((2.6, 2.4), 1), ((6.3, 12.4), 1), ((2.6, 7.4), 16)])
 def test_long_pixel_sums_stay_within_tolerance(device, field, groups, layout):
-    check(device, (3, 16, 256, 320), 16, field, groups=groups, layout=layout, learned=True)
+    # The definition would take seconds at this size. The fallback is tested against it.
+    options = {"groups": groups, "layout": layout, "learned": True, "oracle": fallback_conv2d}
+    check(device, (3, 16, 256, 320), 16, field, **options)
 
 
 def test_positions_keep_their_fraction_on_a_wide_map(device):
