@@ -50,6 +50,7 @@ void run_ranges(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void
 
 Block borrow_block(size_t bytes) {
   if (bytes == 0) return {nullptr, 0};
+  // The smallest kept block that is large enough, unless most of it would be wasted.
   auto best = kept.blocks.end();
   for (auto block = kept.blocks.begin(); block != kept.blocks.end(); ++block) {
     const bool fits = block->bytes >= bytes && block->bytes / 4 <= bytes;

@@ -14,6 +14,7 @@ extern const bool kHasBfloat16;
 
 int64_t thread_count();
 
+// parallel_for without its template, so that only runtime.cpp needs torch's headers.
 void run_ranges(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* body);
 
 // Calls `body(begin, end)` on torch's threads, over ranges of at least `grain` that cover
@@ -29,13 +30,17 @@ void parallel_for(int64_t count, int64_t grain, Body body) {
 }
 
 // The grain for items of `cost` simple operations each: less work does not repay waking a thread.
-inline int64_t grain_for(int64_t cost) { return 1 + 32768 / (cost + 1); }
+inline int64_t grain_for(int64_t cost) {
+  constexpr int64_t kLeastOperations = 32768;  // As torch's own at::internal::GRAIN_SIZE.
+  return 1 + kLeastOperations / (cost + 1);
+}
 
 // The start of part `index`, when `total` is cut into `parts` at multiples of `unit`.
 inline int64_t cut(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
   return std::min(ceil_div(total, unit) * index / parts * unit, total);
 }
 
+// Memory from the calling thread's store, for Scratch.
 struct Block {
   void* data;
   size_t bytes;

@@ -7,6 +7,7 @@
 
 namespace fracconv::FRACCONV_ISA {
 
+// Seen as pieces of kBlock lanes, exchanges the odd pieces of a with the even pieces of b.
 template <int kBlock, typename Real, size_t... kLane>
 FRACCONV_INLINE void swap_blocks(Vec<Real>& a, Vec<Real>& b, std::index_sequence<kLane...>) {
   constexpr int lanes = kLanes<Real>;
@@ -24,6 +25,8 @@ FRACCONV_INLINE void swap_blocks(Vec<Real>& a, Vec<Real>& b, std::index_sequence
   a = low;
 }
 
+// Transposes a square of vectors in registers: its upper right and lower left quarters change
+// places, and then the same is done within every quarter.
 template <typename Real, int kBlock = kLanes<Real> / 2>
 FRACCONV_INLINE void transpose(Vec<Real>* rows) {
 #pragma GCC unroll 16
@@ -34,7 +37,7 @@ FRACCONV_INLINE void transpose(Vec<Real>* rows) {
   if constexpr (kBlock > 1) transpose<Real, kBlock / 2>(rows);
 }
 
-// target_of(column)[row] = source[row][column]. With kPad, those runs are filled up with zeros to a
+// target_of(column)[row] = source[row][column]. With kPad, each target is filled up with zeros to a
 // whole vector.
 template <bool kPad, typename From, typename TargetOf>
 void transpose_into(const From* source, int64_t source_pitch, TargetOf target_of, int64_t rows,
@@ -61,6 +64,7 @@ void transpose_into(const From* source, int64_t source_pitch, TargetOf target_of
   });
 }
 
+// target[column][row] = source[row][column].
 template <bool kPad, typename From, typename To>
 void transpose_block(const From* source, int64_t source_pitch, To* target, int64_t target_pitch,
                      int64_t rows, int64_t columns) {
@@ -69,24 +73,33 @@ void transpose_block(const From* source, int64_t source_pitch, To* target, int64
   transpose_into<kPad>(source, source_pitch, target_of, rows, columns);
 }
 
-// Copies between outer[lane lane_stride + item item_stride], where one of the strides is 1, and
-// inner[item pitch + lane], whose lanes are padded with zeros to whole vectors.
+// The layouts that copy_lanes converts between. Items are pixels, say, and lanes their channels:
+//   tensor[lane lane_stride + item item_stride]    where one of the two strides is 1
+//   buffer[item buffer_pitch + lane]               with zeros after the lanes, to a whole vector
+struct LaneLayout {
+  int64_t lanes, items;
+  int64_t lane_stride, item_stride, buffer_pitch;
+};
+
+// From the tensor to the buffer if kReads, and otherwise back.
 template <bool kReads, typename T, typename Real>
-void copy_lanes(T* outer, int64_t lane_stride, int64_t item_stride, Real* inner, int64_t pitch,
-                int64_t lanes, int64_t items) {
-  if (lane_stride == 1) {
-    for (int64_t item = 0; item < items; ++item, outer += item_stride, inner += pitch) {
+void copy_lanes(T* tensor, Real* buffer, const LaneLayout layout) {
+  const int64_t lanes = layout.lanes, pitch = layout.buffer_pitch;
+  if (layout.lane_stride == 1) {
+    for (int64_t item = 0; item < layout.items; ++item) {
       each_vector<Real>(lanes, [&](int64_t lane, auto part) {
-        kReads ? store(inner + lane, load(outer + lane, part))
-               : store(outer + lane, load(inner + lane), part);
+        kReads ? store(buffer + lane, load(tensor + lane, part))
+               : store(tensor + lane, load(buffer + lane), part);
       });
+      tensor += layout.item_stride, buffer += pitch;
     }
   } else if constexpr (kReads) {
-    transpose_block<true>(outer, lane_stride, inner, pitch, lanes, items);
+    transpose_block<true>(tensor, layout.lane_stride, buffer, pitch, lanes, layout.items);
   } else {
-    // A vector of lanes at a time, so that each of outer's runs is written in one go.
+    // One vector of lanes at a time, so that only a few places in the tensor are being written.
     for (int64_t lane = 0; lane < lanes; lane += kLanes<Real>) {
-      transpose_block<false>(inner + lane, pitch, outer + lane * lane_stride, lane_stride, items,
+      transpose_block<false>(buffer + lane, pitch, tensor + lane * layout.lane_stride,
+                             layout.lane_stride, layout.items,
                              std::min<int64_t>(lanes - lane, kLanes<Real>));
     }
   }

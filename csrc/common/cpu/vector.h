@@ -35,6 +35,7 @@ struct RawVector {
 template <typename Element, int kCount = kLanes<Element>>
 using Raw = typename RawVector<Element, kCount>::type;
 
+// The result of comparing vectors: in each lane, all bits set or none.
 template <typename Real>
 struct Mask {
   Raw<std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>> raw;
@@ -66,6 +67,7 @@ struct Vec {
 
   Vec() = default;
   FRACCONV_INLINE Vec(Raw<Real> lanes) : raw(lanes) {}
+  // Copies `value` to all lanes. Subtracting zero keeps a -0, which adding it would not.
   FRACCONV_INLINE Vec(Real value) : raw(value - Raw<Real>{}) {}
 
   friend FRACCONV_INLINE Vec operator+(Vec a, Vec b) { return a.raw + b.raw; }
@@ -104,8 +106,8 @@ struct Vec {
 
   friend FRACCONV_INLINE Vec exp(Vec x) { return exp2(x * Real(kLog2E)); }
 
-  // For x up to the largest exponent. Near the smallest it levels off, clear of the slow
-  // subnormals.
+  // 2^whole 2^r, where whole is the integer nearest to x. x must not pass the largest exponent.
+  // Near the smallest the result levels off, since arithmetic on subnormal numbers is slow.
   friend FRACCONV_INLINE Vec exp2(Vec x) {
     if constexpr (sizeof(Real) == 4) {
       // A minimax fit of 2^r on [-1/2, 1/2], within 1e-7.
@@ -118,7 +120,8 @@ struct Vec {
       const Vec whole = _mm512_roundscale_ps(power.raw, _MM_FROUND_NO_EXC);
       return _mm512_scalef_ps(fraction(power - whole).raw, whole.raw);
 #else
-      // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+      // Floats this large have no fraction, so adding one rounds x. The low bits then hold that
+      // integer plus 127, which a shift turns into the exponent of 2^whole.
       const Vec rounder = 0x1.8p23f + 127;
       const Vec power = larger(Vec(-125.f), x), whole = power + rounder;
       return fraction(power - (whole - rounder)) * Raw<float>(Raw<uint32_t>(whole.raw) << 23);
@@ -144,8 +147,9 @@ struct Vec {
   friend FRACCONV_INLINE Vec log(Vec x) {
     if constexpr (sizeof(Real) == 4) {
       // x = m 2^e with m in [sqrt(1/2), sqrt(2)), and ln m = 2 atanh((m - 1) / (m + 1)).
+      constexpr uint32_t kBitsOfRootHalf = 0x3f3504f3;
       const auto bits = Raw<uint32_t>(x.raw);
-      const auto e = Raw<int32_t>(bits - 0x3f3504f3u) >> 23;
+      const auto e = Raw<int32_t>(bits - kBitsOfRootHalf) >> 23;
       const Vec m = Raw<float>(bits - (Raw<uint32_t>(e) << 23));
       const Vec s = (m - 1.f) / (m + 1.f), s2 = s * s;
       const Vec series = (((s2 * (2.f / 9) + 2.f / 7) * s2 + 2.f / 5) * s2 + 2.f / 3) * s2 + 2.f;
@@ -164,6 +168,7 @@ struct Vec {
   }
 
  private:
+  // Combines the upper half of the lanes with the lower, until one is left.
   template <typename Combine>
   FRACCONV_INLINE Real fold(Combine combine) const {
     Real lanes[kLanes<Real>];
@@ -265,6 +270,7 @@ FRACCONV_INLINE void store(T* target, Vec<RealOf<T>> value) {
       return;
     }
 #endif
+    // As narrow<BFloat16>: to the nearest, ties to even, and a NaN stays one.
     const auto bits = Raw<uint32_t>(value.raw);
     const auto rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
     const auto packed = __builtin_convertvector(value.raw == value.raw ? rounded : 0x7fc0u,

@@ -1,4 +1,4 @@
-// The CPU convolution's entry points. Each pass takes the kernel that it expects to be faster.
+// The CPU convolution's entry points. Start with README.md, beside this file.
 #include "conv/cpu/dense_backward.h"
 #include "conv/cpu/dense_forward.h"
 #include "conv/cpu/direct.h"
@@ -15,7 +15,7 @@ void convolve(const ConvParams& params, bool allow_winograd = true) {
   if (!params.is_depthwise()) {
     DenseShape<Real> shape(params, allow_winograd);
     using Dense = std::conditional_t<kBackward, DenseBackward<Real>, DenseForward<Real>>;
-    if (shape.cycles <= direct.cycles()) {
+    if (shape.cost <= direct.cost()) {
       const bool accurate = Dense(std::move(shape)).run();
       if (!accurate) convolve<kBackward, Real>(params, /*allow_winograd=*/false);
       return;

@@ -1,7 +1,7 @@
-// The backward pass of cpu/dense.h: the same pipeline transposed.
+// The dense kernel's backward pass: the forward steps, transposed and in reverse.
 //
-// Threads own input channels or whole images, so none adds to another's gradient, and partial
-// weight gradients are summed in a fixed order.
+// Threads own input channels or whole images, so none adds to another's part of the input's
+// gradient. Their parts of the other gradients are summed in a fixed order, so the bits repeat.
 #pragma once
 
 #include "conv/cpu/dense.h"
@@ -11,13 +11,15 @@ namespace fracconv::FRACCONV_ISA {
 template <typename Real>
 class DenseBackward : DenseShape<Real> {
   using Shape = DenseShape<Real>;
-  using Shape::inputs, Shape::outputs, Shape::params, Shape::points, Shape::slots, Shape::kWidth;
-  // The weight's gradient is added up in stretches: one running sum would lose precision.
-  static constexpr int kBlocksPerStretch = 64;
+  using Shape::inputs, Shape::outputs, Shape::params, Shape::plans, Shape::points, Shape::slots;
+  static constexpr int64_t kWidth = kPanel<Real>;
 
-  // Which of the two products are taken: for the weights' gradient, and for the samples'.
-  struct Products {
-    bool weights, samples;
+  // What one thread does at a time. The field's gradient needs both kinds of matrix product.
+  struct Task {
+    int64_t group;
+    IndexRange channels, images;  // The channels are the input's, within the group.
+    bool for_weights, for_samples;
+    Real* grad_taps;  // Its result for the weight, as a WeightSlice for each panel, or null.
   };
 
   struct Totals {
@@ -29,170 +31,203 @@ class DenseBackward : DenseShape<Real> {
   explicit DenseBackward(Shape shape)
       : Shape(std::move(shape)),
         panels_(ceil_div(inputs, kWidth)),
-        block_size_(params.weight.pixels() * outputs * kWidth),
-        products_{params.grad_weight.data || params.grad_field,
-                  params.grad_input.data || params.grad_field} {}
+        slice_size_(params.weight.pixels() * outputs * kWidth) {}
 
   // False if the gradients are not accurate enough: see cancellation.h.
   bool run() {
-    const int64_t threads = this->threads_for(params.input.batch), blocks = params.groups * panels_;
-    share_out(ceil_div(threads, params.groups));
-    const int64_t items = params.groups * channel_parts_ * image_parts_ * roles_;
-    const Scratch<Real> grad_taps(params.grad_weight.data ? image_parts_ * blocks * block_size_
-                                                          : 0);
+    const bool for_weights = params.grad_weight.data || params.grad_field;
+    const bool for_samples = params.grad_input.data || params.grad_field;
+    const int64_t threads = this->threads_for_images(params.input.batch);
+    const BackwardParts parts = cut_backward<Real>(params, plans, ceil_div(threads, params.groups),
+                                                   for_weights + for_samples);
+    // Each part of the images has a whole weight's gradient of its own.
+    const Scratch<Real> grad_taps(params.grad_weight.data ? parts.images * weight_size() : 0);
+    const auto task_at = [&](int64_t item) {
+      const auto [group, channel_part, image_part, gradient] =
+          unravel(item, {params.groups, parts.channels, parts.images, parts.gradients});
+      const bool apart = parts.gradients == 2;
+      Task task{.group = group,
+                .channels = part_of(inputs, parts.channels, channel_part, kWidth),
+                .images = part_of(params.input.batch, parts.images, image_part),
+                .for_weights = apart ? gradient == 0 : for_weights,
+                .for_samples = apart ? gradient == 1 : for_samples,
+                .grad_taps = nullptr};
+      const int64_t first_slice = group * panels_ + task.channels.first / kWidth;
+      if (params.grad_weight.data && task.for_weights)
+        task.grad_taps = &grad_taps[image_part * weight_size() + first_slice * slice_size_];
+      return task;
+    };
+
+    const int64_t items = params.groups * parts.channels * parts.images * parts.gradients;
     std::vector<Totals> totals(items);
     parallel_for(items, items / threads, [&](int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) {
-        const int64_t role = item % roles_, images = item / roles_ % image_parts_,
-                      rest = item / roles_ / image_parts_;
-        const Products products = roles_ == 1 ? products_ : Products{role == 0, role == 1};
-        const bool writes_taps = params.grad_weight.data && products.weights;
-        totals[item] = run_part(rest / channel_parts_, rest % channel_parts_, images, products,
-                                writes_taps ? &grad_taps[images * blocks * block_size_] : nullptr);
-      }
+      for (int64_t item = begin; item < end; ++item) totals[item] = run_task(task_at(item));
     });
     Totals all;
     for (const Totals& part : totals)
       all.field += part.field, all.of_input += part.of_input, all.of_weight += part.of_weight;
-    write_gradients(params, grad_taps.data(), image_parts_, blocks, block_size_, all.field,
-                    [&](int64_t block) { return weight_block(block / panels_, block % panels_); });
+    if (params.grad_field) std::copy_n(all.field.values, 2, params.grad_field);
+    if (params.grad_weight.data) write_weight_gradient(grad_taps.data(), parts.images);
     return this->is_accurate(all.of_input) && this->is_accurate(all.of_weight) &&
            this->is_accurate(all.field.cancellation[0]) &&
            this->is_accurate(all.field.cancellation[1]);
   }
 
  private:
-  // Splitting channels, or the two products, repeats the work on the output's gradient; splitting
-  // images, that on the weights. Both are counted here as if they were extra channels or tiles.
-  void share_out(int64_t threads) {
-    const int64_t batch = params.input.batch;
-    int64_t best = INT64_MAX;
-    for (int64_t roles = 1; roles <= products_.weights + products_.samples; ++roles) {
-      for (int64_t parts = 1; parts <= std::min(threads / roles, panels_); ++parts) {
-        const int64_t images = std::min(batch, threads / roles / parts);
-        const int64_t channels = std::min(ceil_div(panels_, parts) * kWidth, inputs);
-        const int64_t time =
-            (channels / roles + 16) * (ceil_div(batch, images) * this->tiles_per_image + 32);
-        if (time < best) best = time, roles_ = roles, channel_parts_ = parts, image_parts_ = images;
-      }
-    }
-  }
+  int64_t weight_size() const { return params.groups * panels_ * slice_size_; }
 
-  WeightBlock weight_block(int64_t group, int64_t panel) const {
+  WeightSlice slice_at(int64_t group, int64_t panel) const {
     const Map& weight = params.weight;
-    return {weight.index(group * outputs, panel * kWidth, 0),
-            outputs,
-            weight.image_size(),
-            std::min(kWidth, inputs - panel * kWidth),
-            weight.channel_stride(),
-            kWidth};
+    return {.first = weight.index(group * outputs, panel * kWidth, 0),
+            .rows = outputs,
+            .row_stride = weight.image_size(),
+            .columns = std::min(kWidth, inputs - panel * kWidth),
+            .column_stride = weight.channel_stride(),
+            .pitch = kWidth};
   }
 
-  Totals run_part(int64_t group, int64_t channel_part, int64_t image_part, Products wanted,
-                  Real* grad_taps) const {
-    Totals totals;
-    FieldGradient* const grad_field = params.grad_field ? &totals.field : nullptr;
-    const int64_t left = cut(inputs, channel_parts_, channel_part, kWidth);
-    const int64_t channels = cut(inputs, channel_parts_, channel_part + 1, kWidth) - left;
-    const int64_t panels = ceil_div(channels, kWidth), first_panel = left / kWidth;
-    const int64_t run = round_up(channels, kLanes<Real>),
-                  grad_run = round_up(outputs, kLanes<Real>);
-    const int64_t packed_size = points * panels * slots * outputs * kWidth;
-    const Scratch<Real> packed(wanted.samples ? packed_size : 0),
-        grad_packed(wanted.weights ? packed_size : 0);
-    for (int64_t panel = 0; panel < panels && wanted.samples; ++panel) {
-      this->plans.template pack<Real>(params.weight, weight_block(group, first_panel + panel),
-                                      this->panel_in(packed.data(), panels, panel, outputs));
-    }
-    if (grad_taps) {
-      grad_taps += (group * panels_ + first_panel) * block_size_;
-      std::fill_n(grad_taps, panels * block_size_, Real(0));
-    }
-    // The products leave the lanes past the last channel alone.
-    if (wanted.weights && run % kWidth) std::fill_n(grad_packed.data(), packed_size, Real(0));
-    int blocks_in_stretch = 0;
-    const auto end_stretch = [&] {
-      for (int64_t panel = 0; panel < panels && wanted.weights && blocks_in_stretch > 0; ++panel) {
-        totals.of_weight +=
-            this->plans.unpack(params.weight, weight_block(group, first_panel + panel),
-                               this->panel_in(grad_packed.data(), panels, panel, outputs),
-                               grad_taps ? grad_taps + panel * block_size_ : nullptr, grad_field);
+  void write_weight_gradient(Real* grad_taps, int64_t image_parts) const {
+    parallel_for(params.groups * panels_, grain_for(slice_size_), [&](int64_t begin, int64_t end) {
+      for (int64_t slice = begin; slice < end; ++slice) {
+        Real* total = grad_taps + slice * slice_size_;
+        for (int64_t part = 1; part < image_parts; ++part)
+          add_to(total, total + part * weight_size(), slice_size_);
+        const auto [group, panel] = unravel(slice, {params.groups, panels_});
+        slice_at(group, panel).write(params.grad_weight, total);
       }
-      blocks_in_stretch = 0;
+    });
+  }
+
+  Totals run_task(const Task& task) const {
+    constexpr int64_t kStagedBytes = 6 << 20;  // About a core's share of the last cache.
+    // The packed weights' gradient is unpacked and begun afresh after this many blocks. One running
+    // sum over a large batch would lose precision.
+    constexpr int kBlocksPerSum = 64;
+
+    Totals totals;
+    FieldGradient* const field = params.grad_field ? &totals.field : nullptr;
+    const int64_t padded_inputs = round_up(task.channels.count, kLanes<Real>);
+    const int64_t padded_outputs = round_up(outputs, kLanes<Real>);
+
+    // The packed weights, and their gradient.
+    const int64_t panels = ceil_div(task.channels.count, kWidth);
+    const int64_t packed_size = points * panels * slots * outputs * kWidth;
+    const Scratch<Real> weight_memory(task.for_samples ? packed_size : 0);
+    const Scratch<Real> grad_weight_memory(task.for_weights ? packed_size : 0);
+    const auto packed_in = [&](const Scratch<Real>& memory) -> PackedWeights<Real> {
+      return {.data = memory.data(), .panels = panels, .slots = slots, .rows = outputs};
+    };
+    const PackedWeights<Real> weights = packed_in(weight_memory);
+    const PackedWeights<Real> grad_weights = packed_in(grad_weight_memory);
+    const auto slice_of = [&](int64_t panel) {
+      return slice_at(task.group, task.channels.first / kWidth + panel);
+    };
+    for (int64_t panel = 0; panel < panels && task.for_samples; ++panel)
+      pack_weights<Real>(plans, params.weight, slice_of(panel),
+                         weights.sample_finder(plans, panel));
+    if (task.grad_taps) std::fill_n(task.grad_taps, panels * slice_size_, Real(0));
+    // Unpacking reads whole panels, but the products never write past the last channel's vector.
+    if (task.for_weights && padded_inputs % kWidth)
+      std::fill_n(grad_weights.data, packed_size, Real(0));
+    int blocks_summed = 0;
+    const auto unpack = [&] {
+      for (int64_t panel = 0; panel < panels && task.for_weights; ++panel) {
+        totals.of_weight += unpack_gradient(
+            plans, params.weight, slice_of(panel), grad_weights.sample_finder(plans, panel),
+            task.grad_taps ? task.grad_taps + panel * slice_size_ : nullptr, field);
+      }
+      blocks_summed = 0;
     };
 
-    const int64_t begin = cut(params.input.batch, image_parts_, image_part);
-    const int64_t end = cut(params.input.batch, image_parts_, image_part + 1);
-    const int64_t bytes_each =
-        (2 * params.input.pixels() * run + params.output.pixels() * grad_run) * sizeof(Real);
-    const int64_t round = images_at_once(end - begin, bytes_each, 6 << 20);
-    const bool scatters = wanted.samples && params.grad_input.data;
-    Staged<Real> input(wanted.weights || grad_field ? params.input : Map{}, group * inputs + left,
-                       1, channels, round);
-    Staged<Real> grad_input(scatters ? params.grad_input : Map{}, group * inputs + left, 1,
-                            channels, round);
-    Staged<Real> grad_output(params.output, group * outputs, 1, outputs, round);
+    // The images.
+    const int64_t bytes_each = sizeof(Real) * (2 * params.input.pixels() * padded_inputs +
+                                               params.output.pixels() * padded_outputs);
+    const int64_t at_once = images_at_once(task.images.count, bytes_each, kStagedBytes);
+    const bool scatters = task.for_samples && params.grad_input.data;
+    const Channels own{.first = task.group * inputs + task.channels.first,
+                       .per_group = task.channels.count};
+    Staged<Real> input(task.for_weights || field ? params.input : Map{}, own, at_once);
+    Staged<Real> grad_input(scatters ? params.grad_input : Map{}, own, at_once);
+    Staged<Real> grad_output(params.output, {.first = task.group * outputs, .per_group = outputs},
+                             at_once);
 
-    const int64_t sample_pitch = odd_pitch<Real>(points * slots * run),
-                  product_pitch = odd_pitch<Real>(points * grad_run);
-    const int64_t most = this->tiles_per_block(sample_pitch + product_pitch);
-    const Scratch<Real> samples(most * sample_pitch), products(most * product_pitch);
-    const Runs<Real> runs{samples.data(), sample_pitch, run};
-    TileBlock block(this->plans);
-    const Tiles<Real> tiles(this->plans, block, std::max(run, grad_run));
-    for (int64_t first_image = begin; first_image < end; first_image += round) {
-      const int64_t images = std::min(round, end - first_image),
-                    count = images * this->tiles_per_image;
-      input.read(first_image, images);
-      grad_output.read(first_image, images);
-      grad_input.select(first_image, images);
+    // One block's values.
+    const int64_t sample_pitch = odd_pitch<Real>(points * slots * padded_inputs);
+    const int64_t product_pitch = odd_pitch<Real>(points * padded_outputs);
+    const int64_t most_tiles = this->tiles_per_block(sample_pitch + product_pitch);
+    const Scratch<Real> sample_memory(most_tiles * sample_pitch);
+    const Scratch<Real> product_memory(most_tiles * product_pitch);
+    const BlockValues<Real> samples{.data = sample_memory.data(),
+                                    .tile_pitch = sample_pitch,
+                                    .slots = slots,
+                                    .channels = padded_inputs};
+    const BlockValues<Real> grad_products{
+        .data = product_memory.data(), .tile_pitch = product_pitch, .channels = padded_outputs};
+    TileBlock block(plans);
+    const TileSteps<Real> steps(plans, block, std::max(padded_inputs, padded_outputs));
+
+    for (int64_t first = task.images.first; first < task.images.end(); first += at_once) {
+      const IndexRange images{.first = first,
+                              .count = std::min(at_once, task.images.end() - first)};
+      input.read(images);
+      grad_output.read(images);
+      grad_input.select(images);
       if (scatters) grad_input.clear();
-      const int64_t blocks = ceil_div(count, most);
-      for (int64_t index = 0; index < blocks; ++index) {
-        Shape::select(block, count, blocks, index);
-        tiles.read_output_gradient(grad_output.images(),
-                                   {products.data(), product_pitch, grad_run});
-        if (wanted.weights) tiles.gather(input.images(), runs);
-        for (int64_t part = 0; part < points * panels * slots; ++part) {
-          const int64_t point = part / slots / panels, column = part / slots % panels * kWidth,
-                        offset = part * outputs * kWidth;
-          const auto [first, size] = block.rows_of(part % slots);
-          multiply_panel(
-              &products[first * product_pitch + point * grad_run], product_pitch, size,
-              &samples[first * sample_pitch + (point * slots + part % slots) * run + column],
-              sample_pitch, run - column, wanted.samples ? &packed[offset] : nullptr,
-              wanted.weights ? &grad_packed[offset] : nullptr, blocks_in_stretch > 0);
-        }
-        if (scatters) totals.of_input += tiles.scatter(runs, grad_input.images());
-        if (grad_field && wanted.samples)
-          tiles.add_field_gradient(input.images(), runs, totals.field);
-        if (++blocks_in_stretch == kBlocksPerStretch) end_stretch();
+      const int64_t tiles = images.count * plans.tiles_per_image();
+      for (int64_t index = 0, blocks = ceil_div(tiles, most_tiles); index < blocks; ++index) {
+        block.select(part_of(tiles, blocks, index, kRegisterRows));
+        steps.read_output_gradient(grad_output.images(), grad_products);
+        if (task.for_weights) steps.gather(input.images(), samples);
+        multiply_block(block, grad_products, samples, weights, grad_weights, blocks_summed > 0);
+        if (scatters) totals.of_input += steps.scatter(samples, grad_input.images());
+        if (field && task.for_samples) steps.add_field_gradient(input.images(), samples, *field);
+        if (++blocks_summed == kBlocksPerSum) unpack();
       }
       grad_input.write_back();
     }
-    end_stretch();
+    if (blocks_summed > 0) unpack();
     return totals;
   }
 
-  // The weights' gradient from a panel of the samples, then the samples' gradient in their place.
-  void multiply_panel(const Real* products, int64_t product_pitch, int64_t tiles, Real* samples,
-                      int64_t sample_pitch, int64_t width, const Real* weights, Real* grad_weights,
-                      bool accumulate) const {
-    if (grad_weights) {
-      this->multiply({products, 1, product_pitch, 0, samples, sample_pitch, grad_weights, kWidth,
-                      outputs, width, tiles, 1, accumulate, nullptr});
-    }
-    const int64_t depth = ceil_div(outputs, ceil_div(outputs, this->max_depth()));
-    for (int64_t o = 0; weights && o < outputs; o += depth) {
-      const int64_t deep = std::min(depth, outputs - o);
-      this->multiply({products + o, product_pitch, 1, 0, weights + o * kWidth, kWidth, samples,
-                      sample_pitch, tiles, width, deep, 1, o > 0, weights + (o + deep) * kWidth});
+  // Takes the packed weights' gradient from the samples, then overwrites the samples with their own
+  // gradient. It goes panel by panel, so that the second product finds them in cache. A product is
+  // left out if its packed weights are null.
+  void multiply_block(const TileBlock& block, const BlockValues<Real>& grad_products,
+                      const BlockValues<Real>& samples, const PackedWeights<Real>& weights,
+                      const PackedWeights<Real>& grad_weights, bool accumulate) const {
+    const int64_t most_depth = piece_size(outputs, this->max_depth());
+    for (int64_t item = 0; item < points * weights.panels * slots; ++item) {
+      const auto [point, panel, slot] = unravel(item, {points, weights.panels, slots});
+      const IndexRange tiles = block.on_map(slot);
+      const Real* grads = grad_products.at(tiles.first, point);
+      Real* sample = samples.at(tiles.first, point, slot) + panel * kWidth;
+      const int64_t width = samples.channels - panel * kWidth;
+      if (grad_weights.data) {
+        this->multiply({.a = {.data = grads, .row_step = 1, .depth_step = grad_products.tile_pitch},
+                        .b = {.data = sample, .depth_step = samples.tile_pitch},
+                        .c = {.data = grad_weights.at(point, panel, slot), .row_step = kWidth},
+                        .rows = outputs,
+                        .width = width,
+                        .depth = tiles.count,
+                        .accumulate = accumulate});
+      }
+      for (int64_t o = 0; weights.data && o < outputs; o += most_depth) {
+        const int64_t depth = std::min(most_depth, outputs - o);
+        this->multiply(
+            {.a = {.data = grads + o, .row_step = grad_products.tile_pitch, .depth_step = 1},
+             .b = {.data = weights.at(point, panel, slot, o), .depth_step = kWidth},
+             .c = {.data = sample, .row_step = samples.tile_pitch},
+             .rows = tiles.count,
+             .width = width,
+             .depth = depth,
+             .accumulate = o > 0,
+             .next_b = weights.at(point, panel, slot, o + depth)});
+      }
     }
   }
 
-  int64_t panels_, block_size_;
-  Products products_;
-  int64_t roles_ = 1, channel_parts_ = 1, image_parts_ = 1;
+  int64_t panels_;      // Of a group's input channels.
+  int64_t slice_size_;  // The taps of one panel.
 };
 
 }  // namespace fracconv::FRACCONV_ISA

@@ -1,4 +1,5 @@
-// The matrix product for bfloat16 tensors, with two multiplications in each lane.
+// The matrix product for bfloat16 tensors. AVX-512 has an instruction that takes each 32-bit lane
+// as a pair of bfloat16 numbers, and so does two steps along the depth in the time of one.
 //
 // Both operands arrive in float32 and are rounded here, while they are in cache, so the rest of the
 // convolution need not know. Sums stay in float32.
@@ -7,10 +8,11 @@
 #include <algorithm>
 
 #include "conv/cpu/gemm.h"
-#include "conv/cpu/staging.h"
+#include "conv/cpu/indices.h"
 
 namespace fracconv::FRACCONV_ISA {
 
+// For the types and processors that have no pairs. It compiles, but is never chosen.
 template <typename Real>
 void multiply_in_pairs(const Product<Real>& product) {
   multiply(product);
@@ -53,25 +55,32 @@ FRACCONV_INLINE void pair_columns(const float* source, int64_t count, float* tar
 // Never inlined, so that none of it runs ahead of has_fast_pairs().
 __attribute__((noinline)) inline void multiply_in_pairs(const Product<float>& product) {
   constexpr int64_t kWidth = kPanel<float>;
-  const int64_t half = ceil_div(product.depth, 2), depth = product.segments * half;
-  const bool along_rows = product.a_step == 1;
-  const int64_t pitch = odd_pitch<float>(along_rows ? depth + 16 : product.rows);
-  const Scratch<float> a((along_rows ? product.rows : depth) * pitch), b(depth * kWidth);
-  for (int64_t segment = 0; segment < product.segments; ++segment) {
-    pair_rows(product.b + segment * product.depth * product.b_step, product.b_step, product.depth,
-              std::min(product.width, kWidth), &b[segment * half * kWidth], kWidth);
-    const float* source = product.a + segment * product.a_segment;
-    if (!along_rows) {
-      pair_rows(source, product.a_step, product.depth, product.rows, &a[segment * half * pitch],
+  const int64_t half = ceil_div(product.depth, 2), depth = product.slots * half;
+  // A keeps its orientation. The extra vector is room for pair_columns' last, whole store.
+  const bool by_rows = product.a.depth_step == 1;
+  const int64_t pitch = odd_pitch<float>(by_rows ? depth + kLanes<float> : product.rows);
+  const Scratch<float> a((by_rows ? product.rows : depth) * pitch), b(depth * kWidth);
+  for (int64_t slot = 0; slot < product.slots; ++slot) {
+    pair_rows(product.b.data + slot * product.depth * product.b.depth_step, product.b.depth_step,
+              product.depth, std::min(product.width, kWidth), &b[slot * half * kWidth], kWidth);
+    const float* source = product.a.data + slot * product.a.slot_step;
+    if (!by_rows) {
+      pair_rows(source, product.a.depth_step, product.depth, product.rows, &a[slot * half * pitch],
                 pitch);
     }
-    for (int64_t row = 0; along_rows && row < product.rows; ++row) {
-      pair_columns(source + row * product.a_row, product.depth, &a[row * pitch + segment * half]);
+    for (int64_t row = 0; by_rows && row < product.rows; ++row) {
+      pair_columns(source + row * product.a.row_step, product.depth, &a[row * pitch + slot * half]);
     }
   }
-  multiply<float, true>({a.data(), along_rows ? pitch : 1, along_rows ? 1 : pitch, 0, b.data(),
-                         kWidth, product.c, product.c_row, product.rows, product.width, depth, 1,
-                         product.accumulate, product.upcoming});
+  multiply<float, true>(
+      {.a = {.data = a.data(), .row_step = by_rows ? pitch : 1, .depth_step = by_rows ? 1 : pitch},
+       .b = {.data = b.data(), .depth_step = kWidth},
+       .c = product.c,
+       .rows = product.rows,
+       .width = product.width,
+       .depth = depth,
+       .accumulate = product.accumulate,
+       .next_b = product.next_b});
 }
 
 #else

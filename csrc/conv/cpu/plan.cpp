@@ -14,7 +14,9 @@ AxisPlan empty_plan(const Geometry& geometry, int axis) {
   return plan;
 }
 
-Tap<double> on_pixel(int offset) { return {{offset, offset}, 0, 0}; }
+Tap<double> unblended(int first, int second) {
+  return {.offset = {first, second}, .fraction = 0, .rate = 0};
+}
 
 AxisPlan interpolated_plan(const Geometry& geometry, int axis) {
   AxisPlan plan = empty_plan(geometry, axis);
@@ -22,55 +24,70 @@ AxisPlan interpolated_plan(const Geometry& geometry, int axis) {
   plan.interpolates = true;
   plan.mixing = Matrix(taps, taps);
   for (int tap = 0; tap < taps; ++tap) {
-    plan.taps.push_back(tap_of<double>(geometry, axis, tap));
+    plan.reads.push_back(tap_of<double>(geometry, axis, tap));
     plan.mixing(tap, tap) = 1;
   }
   return plan;
 }
 
-// The weights of Winograd's six samples, for a unit weight on the first, second or third pixel.
-double winograd_weight(int sample, int pixel) {
-  if (sample == 5) return pixel == 2;
+// Winograd's weight transform. The three pixels' weights are the coefficients of a polynomial,
+// which is evaluated at each point and divided by the product of its distances to the others.
+double winograd_weight(int point, int pixel) {
+  if (point == kWinogradPoints - 1) return pixel == 2;  // At infinity, the leading coefficient.
   const double near2 = kNearPoint * kNearPoint, far2 = kFarPoint * kFarPoint;
-  const double points[] = {0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
+  const double places[] = {0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
   const double near_scale = 2 * near2 * (near2 - far2), far_scale = 2 * far2 * (far2 - near2);
   const double scales[] = {near2 * far2, near_scale, near_scale, far_scale, far_scale};
-  const double powers[] = {1, points[sample], points[sample] * points[sample]};
-  return powers[pixel] / scales[sample];
+  const double powers[] = {1, places[point], places[point] * places[point]};
+  return powers[pixel] / scales[point];
 }
 
+// Gives the fold back if a tile would hold only one output.
 AxisPlan winograd_plan(const AxisPlan& folded, const Geometry& geometry, int axis) {
   AxisPlan plan = empty_plan(geometry, axis);
-  int common = 0;
-  for (const auto& tap : folded.taps) {
-    common = std::gcd(common, tap.offset[0] - folded.taps[0].offset[0]);
+  int dilation = 0;
+  for (const auto& read : folded.reads) {
+    dilation = std::gcd(dilation, read.offset[0] - folded.reads[0].offset[0]);
   }
+  // A slot's pixels must be as far apart as the centres of the tile's outputs are, in the input.
   plan.winograd = true;
-  plan.spacing = common / std::gcd(common, plan.stride);
+  plan.spacing = dilation / std::gcd(dilation, plan.stride);
   if (plan.spacing >= plan.outputs) return folded;
   const int gap = plan.spacing * plan.stride;
 
-  // Each pixel of the fold joins the first slot that has a place for it.
-  std::vector<std::pair<int, int>> places;
-  for (const auto& tap : folded.taps) {
-    const auto distance = [&](int slot) { return tap.offset[0] - plan.taps[slot].offset[0]; };
+  // Each pixel of the fold joins the first slot that has a place for it, or starts a new one.
+  struct Place {
+    int slot, pixel;
+  };
+  std::vector<Place> places;
+  for (const auto& read : folded.reads) {
+    const int offset = read.offset[0];
+    const auto distance = [&](int slot) { return offset - plan.reads[slot].offset[0]; };
+    const auto has_place = [&](int slot) {
+      return distance(slot) % gap == 0 && distance(slot) / gap < kWinogradPixels;
+    };
     int slot = 0;
-    while (slot < plan.slots() && (distance(slot) % gap || distance(slot) / gap > 2)) ++slot;
-    if (slot == plan.slots()) plan.taps.push_back({{tap.offset[0], tap.offset[0] + gap}, 0, 0});
-    places.emplace_back(slot, distance(slot) / gap);
+    while (slot < plan.slots() && !has_place(slot)) ++slot;
+    if (slot == plan.slots()) plan.reads.push_back(unblended(offset, offset + gap));
+    places.push_back({.slot = slot, .pixel = distance(slot) / gap});
   }
-  plan.mixing = plan.mixing_slope = Matrix(plan.slots() * kWinogradSamples, folded.mixing.columns);
+  plan.mixing = plan.mixing_slope = Matrix(plan.slots() * kWinogradPoints, folded.mixing.columns);
   for (int pixel = 0; pixel < folded.slots(); ++pixel) {
-    for (int sample = 0; sample < kWinogradSamples; ++sample) {
-      const int row = places[pixel].first * kWinogradSamples + sample;
-      const double weight = winograd_weight(sample, places[pixel].second);
+    for (int point = 0; point < kWinogradPoints; ++point) {
+      const int64_t sample = plan.sample_at(places[pixel].slot, point);
+      const double weight = winograd_weight(point, places[pixel].pixel);
       for (int64_t tap = 0; tap < folded.mixing.columns; ++tap) {
-        plan.mixing(row, tap) += weight * folded.mixing(pixel, tap);
-        plan.mixing_slope(row, tap) += weight * folded.mixing_slope(pixel, tap);
+        plan.mixing(sample, tap) += weight * folded.mixing(pixel, tap);
+        plan.mixing_slope(sample, tap) += weight * folded.mixing_slope(pixel, tap);
       }
     }
   }
   return plan;
+}
+
+// For one line of the map and one pair of channels.
+int64_t multiplications(const AxisPlan& plan) {
+  return int64_t{plan.tiles()} * plan.points() * plan.slots();
 }
 
 }  // namespace
@@ -89,8 +106,10 @@ double Matrix::sum_of_squares(int64_t row) const {
 }
 
 bool Matrix::is_identity() const {
-  for (int64_t index = 0; index < rows * columns; ++index) {
-    if (values[index] != (index / columns == index % columns)) return false;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      if ((*this)(row, column) != (row == column)) return false;
+    }
   }
   return rows == columns;
 }
@@ -98,6 +117,7 @@ bool Matrix::is_identity() const {
 AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
   AxisPlan plan = empty_plan(geometry, axis);
   const int taps = geometry.taps[axis];
+  // Visits both pixels of every tap, unless they count for nothing or can never lie on the map.
   const auto each_end = [&](auto body) {
     for (int index = 0; index < taps; ++index) {
       const Tap<double> tap = tap_of<double>(geometry, axis, index);
@@ -109,17 +129,17 @@ AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
   };
   std::vector<int> offsets;
   each_end([&](int, const Tap<double>& tap, int end) { offsets.push_back(tap.offset[end]); });
-  if (offsets.empty()) offsets.push_back(plan.side);
+  if (offsets.empty()) offsets.push_back(plan.side);  // The kernels need a slot. It reads zeros.
   std::sort(offsets.begin(), offsets.end());
   offsets.erase(std::unique(offsets.begin(), offsets.end()), offsets.end());
 
-  for (const int offset : offsets) plan.taps.push_back(on_pixel(offset));
+  for (const int offset : offsets) plan.reads.push_back(unblended(offset, offset));
   plan.mixing = plan.mixing_slope = Matrix(plan.slots(), taps);
   each_end([&](int index, const Tap<double>& tap, int end) {
-    const auto sample =
+    const auto slot =
         std::lower_bound(offsets.begin(), offsets.end(), tap.offset[end]) - offsets.begin();
-    plan.mixing(sample, index) += tap.weight(end);
-    plan.mixing_slope(sample, index) += tap.slope(end);
+    plan.mixing(slot, index) += tap.weight(end);
+    plan.mixing_slope(slot, index) += tap.slope(end);
   });
   return plan;
 }
@@ -127,21 +147,18 @@ AxisPlan folded_plan(const Geometry& geometry, int axis, bool with_slope) {
 double AxisPlan::coverage() const {
   if (winograd) return 1;
   double total = 0;
-  for (const auto& tap : taps) total += side - smaller(std::abs(tap.offset[0]), side);
+  for (const auto& read : reads) total += side - smaller(std::abs(read.offset[0]), side);
   return total / (double(side) * slots());
 }
 
 std::vector<AxisPlan> candidate_plans(const Geometry& geometry, int axis, bool with_slope) {
   std::vector<AxisPlan> plans;
-  plans.reserve(3);
+  plans.reserve(3);  // So that `folded` stays valid.
   const AxisPlan& folded = plans.emplace_back(folded_plan(geometry, axis, with_slope));
   if (folded.slots() > geometry.taps[axis]) plans.push_back(interpolated_plan(geometry, axis));
   if (folded.slots() > 1) {
     AxisPlan plan = winograd_plan(folded, geometry, axis);
-    if (int64_t{plan.tiles()} * plan.points() * plan.slots() <
-        int64_t{plan.outputs} * plans.back().slots()) {
-      plans.push_back(std::move(plan));
-    }
+    if (multiplications(plan) < multiplications(plans.back())) plans.push_back(std::move(plan));
   }
   return plans;
 }

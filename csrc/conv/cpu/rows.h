@@ -1,4 +1,4 @@
-// The rows that the direct CPU convolution reads and writes, as runs of full-precision vectors.
+// The rows that the direct kernel reads and writes, as channels-last float32 or float64.
 #pragma once
 
 #include <vector>
@@ -7,63 +7,82 @@
 
 namespace fracconv::FRACCONV_ISA {
 
-// Between some channels of `count` rows of a map and rows[pixel pitch + channel].
+// Some channels of some whole rows of one image.
+struct Region {
+  int64_t image;
+  IndexRange rows, channels;
+};
+
+// Between a region of the map and buffer[pixel pitch + channel].
 template <bool kReads, typename Real>
-void copy_rows(const Map& map, int64_t image, int64_t y, int64_t count, int64_t first_channel,
-               int64_t channels, Real* rows, int64_t pitch) {
+void copy_region(const Map& map, Region region, Real* buffer, int64_t pitch) {
+  const int64_t start =
+      map.index(region.image, region.channels.first, region.rows.first * map.width);
   with_real_dtype<Real>(map.dtype, [&](auto element) {
-    copy_lanes<kReads>(map.as<decltype(element)>() + map.index(image, first_channel, y * map.width),
-                       map.channel_stride(), map.pixel_stride(), rows, pitch, channels,
-                       count * map.width);
+    copy_lanes<kReads>(map.as<decltype(element)>() + start, buffer,
+                       {.lanes = region.channels.count,
+                        .items = region.rows.count * map.width,
+                        .lane_stride = map.channel_stride(),
+                        .item_stride = map.pixel_stride(),
+                        .buffer_pitch = pitch});
   });
 }
 
-// Planes are transposed in squares, which one short row would leave partly empty.
+// A map that is not channels-last is transposed a square of vectors at a time. One short row would
+// leave much of its last square empty, so several are copied together.
 inline int64_t rows_at_once(const Map& map) {
-  return map.channels_last ? 1 : std::min(ceil_div(96, map.width), map.height);
+  constexpr int64_t kLeastPixels = 96;
+  return map.channels_last ? 1 : std::min(ceil_div(kLeastPixels, map.width), map.height);
 }
 
-// Each channel of the target sums `depth` channels of the source, those of its group.
+// The channels in one group. Each of its targets is a sum over all of its sources.
 struct Grouping {
-  int64_t depth, width;  // Channels in a group of the source, and of the target.
+  int64_t sources, targets;
 
-  bool is_depthwise() const { return depth == 1 && width == 1; }
-  int64_t first_source(int64_t channel) const { return channel / width * depth; }
-  // Whether the channels that one vector needs at once lie within two vectors of the source.
+  bool is_depthwise() const { return sources == 1 && targets == 1; }
+  int64_t first_source(int64_t target) const { return target / targets * sources; }
+  // Whether the groups of one vector of targets begin within two vectors of the source, which is as
+  // far as pick() reaches.
   bool fits(int64_t lanes, int64_t groups) const {
-    return std::min(ceil_div(lanes - 1, width), groups - 1) * depth < 2 * lanes;
+    return std::min(ceil_div(lanes - 1, targets), groups - 1) * sources < 2 * lanes;
   }
 };
 
-// A ring of the source's latest rows, with zeros on both sides. For each vector of the target's
-// channels, a pixel holds `depth` vectors whose lanes line up with the target's.
+// The source's latest rows, with zeros on both sides.
+//
+// Its channels are laid out to line up with the target's. For each vector of targets, a pixel holds
+// one vector with every lane's first source, one with its second, and so on. With two sources and
+// two targets a group, channels a b c d become a a c c and b b d d.
 template <typename Real>
-class SourceRows {
+class RowRing {
   static constexpr int lanes = kLanes<Real>;
 
  public:
   struct Extent {
-    int64_t rows, left, right, channels;
+    int64_t rows;         // That must be at hand together.
+    int64_t left, right;  // Pixels of zeros.
+    int64_t targets;      // The most channels that select() is given.
   };
 
-  SourceRows(const Map& map, Grouping grouping, Extent extent)
+  RowRing(const Map& map, Grouping grouping, Extent extent)
       : map_(map),
         grouping_(grouping),
         left_(extent.left),
-        pitch_(odd_pitch<Real>(extent.channels * grouping.depth)),
+        pitch_(odd_pitch<Real>(extent.targets * grouping.sources)),
         row_size_((extent.left + map.width + extent.right) * pitch_),
-        // Any group that the channels touch, and the two vectors that pick() reads.
-        plain_pitch_(grouping.is_depthwise()
-                         ? pitch_
-                         : odd_pitch<Real>((extent.channels / grouping.width + 2) * grouping.depth +
-                                           2 * lanes)),
-        batch_(rows_at_once(map)),
-        held_(std::min(ceil_div(extent.rows - 1, batch_) + 1, ceil_div(map.height, batch_))),
-        ring_(held_.size() * batch_ * row_size_),
-        plain_(reads_in_place() ? 0 : batch_ * map.width * plain_pitch_) {
-    for (int64_t slot = 0; slot < int64_t(held_.size()) * batch_; ++slot) {
-      std::fill_n(&ring_[slot * row_size_], left_ * pitch_, Real(0));
-      std::fill_n(&ring_[(slot + 1) * row_size_ - extent.right * pitch_], extent.right * pitch_,
+        // Room for every group that the targets touch, and for the two vectors that pick() reads.
+        plain_pitch_(
+            grouping.is_depthwise()
+                ? pitch_
+                : odd_pitch<Real>((extent.targets / grouping.targets + 2) * grouping.sources +
+                                  2 * lanes)),
+        at_once_(rows_at_once(map)),
+        held_(std::min(ceil_div(extent.rows - 1, at_once_) + 1, ceil_div(map.height, at_once_))),
+        ring_(held_.size() * at_once_ * row_size_),
+        plain_(copies_directly() ? 0 : at_once_ * map.width * plain_pitch_) {
+    for (int64_t row = 0; row < int64_t(held_.size()) * at_once_; ++row) {
+      std::fill_n(&ring_[row * row_size_], left_ * pitch_, Real(0));
+      std::fill_n(&ring_[(row + 1) * row_size_ - extent.right * pitch_], extent.right * pitch_,
                   Real(0));
     }
   }
@@ -71,37 +90,33 @@ class SourceRows {
   int64_t pitch() const { return pitch_; }
 
   // Moves on to the sources of these channels of the target.
-  void select(int64_t image, int64_t first_channel, int64_t channels) {
-    image_ = image, first_ = first_channel, channels_ = channels;
+  void select(int64_t image, IndexRange targets) {
+    image_ = image, targets_ = targets;
     std::fill(held_.begin(), held_.end(), -1);
   }
 
+  // The row's first pixel on the map. It is read if the ring does not hold it.
   const Real* row(int64_t y) {
-    const int64_t top = y / batch_ * batch_, slot = y / batch_ % held_.size();
-    Real* rows = &ring_[slot * batch_ * row_size_ + left_ * pitch_];
-    if (std::exchange(held_[slot], top) != top) read(top, rows);
+    const int64_t copy = y / at_once_, top = copy * at_once_, place = copy % held_.size();
+    Real* rows = &ring_[place * at_once_ * row_size_ + left_ * pitch_];
+    if (std::exchange(held_[place], top) != top) read(top, rows);
     return rows + (y - top) * row_size_;
   }
 
  private:
-  bool reads_in_place() const { return grouping_.is_depthwise() && batch_ == 1; }
+  // Otherwise the rows are first copied to `plain_`, with their channels in the map's order.
+  bool copies_directly() const { return grouping_.is_depthwise() && at_once_ == 1; }
 
   void read(int64_t top, Real* rows) const {
-    if (reads_in_place())
-      return copy_rows<true>(map_, image_, top, 1, first_, channels_, rows, pitch_);
-    const int64_t depth = grouping_.depth, last = first_ + channels_ - 1;
-    const int64_t start = grouping_.first_source(first_),
-                  count = std::min(batch_, map_.height - top);
-    copy_rows<true>(map_, image_, top, count, start, grouping_.first_source(last) + depth - start,
-                    plain_.data(), plain_pitch_);
-    for (int64_t channel = first_; channel <= last; channel += lanes, rows += depth * lanes) {
-      LaneIndices<Real> indices{};
-      for (int64_t lane = 1, place = channel % grouping_.width; lane < lanes; ++lane) {
-        const bool next_group = ++place == grouping_.width && channel + lane <= last;
-        indices[lane] = indices[lane - 1] + (next_group ? depth : 0);
-        if (next_group) place = 0;
-      }
-      const Real* source = &plain_[grouping_.first_source(channel) - start];
+    const int64_t sources = grouping_.sources, count = std::min(at_once_, map_.height - top);
+    Region region{.image = image_, .rows = {top, count}, .channels = targets_};
+    if (copies_directly()) return copy_region<true>(map_, region, rows, pitch_);
+    const int64_t first = grouping_.first_source(targets_.first);
+    region.channels = {first, grouping_.first_source(targets_.end() - 1) + sources - first};
+    copy_region<true>(map_, region, plain_.data(), plain_pitch_);
+
+    for (int64_t c = targets_.first; c < targets_.end(); c += lanes, rows += sources * lanes) {
+      const Real* source = &plain_[grouping_.first_source(c) - first];
       const int64_t pitch = pitch_, plain_pitch = plain_pitch_, width = map_.width;
       const auto spread = [&](int64_t vectors, auto fetch) FRACCONV_LAMBDA {
         for (int64_t y = 0; y < count; ++y) {
@@ -114,18 +129,31 @@ class SourceRows {
       if (grouping_.is_depthwise()) {
         spread(1, [](const Real* from) FRACCONV_LAMBDA { return load(from); });
       } else {
-        spread(depth, [indices](const Real* from) FRACCONV_LAMBDA { return pick(from, indices); });
+        spread(sources, [indices = first_sources(c)](const Real* from)
+                            FRACCONV_LAMBDA { return pick(from, indices); });
       }
     }
   }
 
+  // For the vector of targets from `channel` on: each lane's first source, counted from lane 0's.
+  FRACCONV_INLINE LaneIndices<Real> first_sources(int64_t channel) const {
+    LaneIndices<Real> indices{};
+    for (int64_t lane = 1, in_group = channel % grouping_.targets; lane < lanes; ++lane) {
+      const bool next_group = ++in_group == grouping_.targets && channel + lane < targets_.end();
+      indices[lane] = indices[lane - 1] + (next_group ? grouping_.sources : 0);
+      if (next_group) in_group = 0;
+    }
+    return indices;
+  }
+
   const Map& map_;
   Grouping grouping_;
-  int64_t left_, pitch_, row_size_, plain_pitch_, batch_;
-  std::vector<int64_t> held_;  // The top row of each batch in the ring.
+  int64_t left_, pitch_, row_size_, plain_pitch_, at_once_;
+  std::vector<int64_t> held_;  // For each place in the ring, the top one of the rows that it holds.
   Scratch<Real> ring_;
   Zeros<Real> plain_;
-  int64_t image_ = 0, first_ = 0, channels_ = 0;
+  int64_t image_ = 0;
+  IndexRange targets_{};
 };
 
 }  // namespace fracconv::FRACCONV_ISA

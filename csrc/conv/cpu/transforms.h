@@ -1,4 +1,4 @@
-// The small linear maps that the CPU convolution applies along an axis, a vector at a time.
+// The small linear maps that the dense kernel applies along an axis, a vector at a time.
 //
 // Each takes kIn values to kOut. For cancellation.h, those that end a pass have a `gain(i)`: the
 // sum of the squares of the factors with which value i enters the results.
@@ -18,6 +18,7 @@ struct Identity {
   static constexpr Real gain(int) { return 1; }
 };
 
+// Linear interpolation between two pixels.
 template <typename Real, bool kTransposed>
 struct Blend {
   static constexpr int kIn = kTransposed ? 1 : 2, kOut = kTransposed ? 2 : 1;
@@ -33,7 +34,10 @@ struct Blend {
   }
 };
 
-// Winograd's transforms along one axis.
+// Winograd's F(4, 3) along one axis: Output(weights x Input(six pixels)) is four outputs of a
+// kernel of three. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", CVPR
+// 2016. The points are 0, a, -a, b, -b and infinity. Opposite points share their even and their odd
+// powers.
 template <typename Real>
 struct Winograd {
   using V = Vec<Real>;
@@ -97,7 +101,8 @@ struct Winograd {
   };
 };
 
-// Maps the grid `in(row, column)` along y and then along x, and calls `out(row, column, value)`.
+// Transforms the grid `in(row, column)` along y and then along x, and calls `out(row, column,
+// value)`. The grid is read one column after another, from the top.
 template <typename Real, typename AlongY, typename AlongX, typename In, typename Out>
 FRACCONV_INLINE void transform(const AlongY& along_y, const AlongX& along_x, In in, Out out) {
   Vec<Real> between[AlongY::kOut][AlongX::kIn];

@@ -1,132 +1,97 @@
-// Weights on the CPU: from taps to the plans' samples, and their gradient back again.
+// Packing turns the taps' weights into the samples', and unpacking takes their gradient back.
 //
-// They are packed anew on every call. A cache could go stale unnoticed.
+// Weights are packed anew on every call. A cache could go stale unnoticed.
 #pragma once
 
 #include "conv/conv.h"
+#include "conv/cpu/arrays.h"
 #include "conv/cpu/cancellation.h"
-#include "conv/cpu/plan.h"
 #include "conv/cpu/staging.h"
 
 namespace fracconv::FRACCONV_ISA {
 
-template <typename Real>
-struct Term {
-  const Real* source;
-  Real scale;
-};
+// Some of the weight's channels, as one matrix for each tap. Vectors run along the columns: those
+// are the output channels in the forward pass, and the input channels in the dense backward pass.
+struct WeightSlice {
+  int64_t first;  // The index in the weight of tap, row and column 0.
+  int64_t rows, row_stride;
+  int64_t columns, column_stride;
+  int64_t pitch;  // The length of a row in a copy, where it is padded with zeros.
 
-template <int kCount, typename Real>
-FRACCONV_INLINE void combine_few(Real* target, int64_t length, const Term<Real>* terms,
-                                 bool accumulate) {
-  const Real* sources[kCount];
-  Vec<Real> scales[kCount];
-  for (int i = 0; i < kCount; ++i) sources[i] = terms[i].source, scales[i] = terms[i].scale;
-  for (int64_t offset = 0; offset < length; offset += kLanes<Real>) {
-    Vec<Real> sum = scales[0] * load(sources[0] + offset);
-    for (int i = 1; i < kCount; ++i) sum += scales[i] * load(sources[i] + offset);
-    store(target + offset, accumulate ? sum + load(target + offset) : sum);
-  }
-}
+  int64_t matrix_size() const { return rows * pitch; }
 
-template <typename Real>
-FRACCONV_INLINE void add_to(Real* target, const Real* source, int64_t length, Real scale = 1) {
-  const Term<Real> term{source, scale};
-  combine_few<1>(target, length, &term, true);
-}
-
-// target = the sum of the scaled terms, over a whole number of vectors.
-template <typename Real>
-FRACCONV_INLINE void combine(Real* target, int64_t length, const Term<Real>* terms, int64_t count) {
-  if (count == 0) std::fill_n(target, length, Real(0));
-  if (count % 4 == 1) combine_few<1>(target, length, terms, false);
-  if (count % 4 == 2) combine_few<2>(target, length, terms, false);
-  if (count % 4 == 3) combine_few<3>(target, length, terms, false);
-  for (int64_t done = count % 4; done < count; done += 4)
-    combine_few<4>(target, length, terms + done, done > 0);
-}
-
-// out(i, j) = the sum over a and b of along_y(i, a) along_x(j, b) in(a, b), for runs of `length`.
-template <typename Real, typename In, typename Out>
-void mix(const Matrix& along_y, const Matrix& along_x, int64_t length, In in, Out out) {
-  constexpr int64_t kChunk = 512;
-  const Scratch<Real> half_mixed(along_x.columns * kChunk);
-  const Scratch<Term<Real>> terms(std::max(along_y.columns, along_x.columns));
-  const auto apply = [&](const Matrix& matrix, int64_t row, Real* target, int64_t count,
-                         auto source) {
-    int64_t used = 0;
-    for (int64_t column = 0; column < matrix.columns; ++column) {
-      if (matrix(row, column) != 0) terms[used++] = {source(column), Real(matrix(row, column))};
-    }
-    combine(target, count, terms.data(), used);
-  };
-  for (int64_t first = 0; first < length; first += kChunk) {
-    const int64_t count = std::min(kChunk, length - first);
-    for (int64_t i = 0; i < along_y.rows; ++i) {
-      for (int64_t b = 0; b < along_x.columns; ++b) {
-        apply(along_y, i, &half_mixed[b * kChunk], count,
-              [&](int64_t a) { return in(a, b) + first; });
-      }
-      for (int64_t j = 0; j < along_x.rows; ++j) {
-        apply(along_x, j, out(i, j) + first, count,
-              [&](int64_t b) { return &half_mixed[b * kChunk]; });
-      }
-    }
-  }
-}
-
-// A block of the weight seen as (tap, row, lane): lanes and rows are its two channel axes, in
-// either order. Lanes are padded with zeros to `width`.
-struct WeightBlock {
-  int64_t first;  // The index in the weight of tap, row and lane 0.
-  int64_t rows, row_stride, lanes, lane_stride, width;
-
-  int64_t run() const { return rows * width; }
-
+  // Between the weight and a copy of (tap, row, pitch).
   template <typename Real>
-  void read(const Map& weight, Real* block) const {
-    if (lanes < width) std::fill_n(block, weight.pixels() * run(), Real(0));
-    copy<true>(weight, block);
+  void read(const Map& weight, Real* taps) const {
+    if (columns < pitch) std::fill_n(taps, weight.pixels() * matrix_size(), Real(0));
+    copy<true>(weight, taps);
   }
   template <typename Real>
-  void write(const Map& weight, Real* block) const {
-    copy<false>(weight, block);
+  void write(const Map& weight, Real* taps) const {
+    copy<false>(weight, taps);
   }
 
  private:
-  // In a dense weight, one of lanes, rows and taps is contiguous. Vectors run along that one.
+  // One of rows, taps and columns is contiguous in the weight. Its vectors are read along that one.
   template <bool kReads, typename Real>
-  void copy(const Map& weight, Real* block) const {
+  void copy(const Map& weight, Real* buffer) const {
     with_real_dtype<Real>(weight.dtype, [&](auto element) {
-      auto* outer = weight.as<decltype(element)>() + first;
+      auto* start = weight.as<decltype(element)>() + first;
       const int64_t taps = weight.pixels(), tap_stride = weight.pixel_stride();
-      if (row_stride == 1 && lane_stride != 1) {
+      if (row_stride == 1 && column_stride != 1) {
         for (int64_t tap = 0; tap < taps; ++tap) {
-          copy_lanes<kReads>(outer + tap * tap_stride, lane_stride, 1, block + tap * run(), width,
-                             lanes, rows);
+          copy_lanes<kReads>(start + tap * tap_stride, buffer + tap * matrix_size(),
+                             {.lanes = columns,
+                              .items = rows,
+                              .lane_stride = column_stride,
+                              .item_stride = 1,
+                              .buffer_pitch = pitch});
         }
         return;
       }
       if (kReads && tap_stride == 1 && row_stride == taps && rows > 1) {
-        // A lane's rows and taps are one run, so squares need not stop at the end of a row.
+        // Nine taps would fill little of a vector, but here the next row's follow at once.
         const Scratch<Real*> targets(rows * taps);
         for (int64_t row = 0; row < rows; ++row) {
           for (int64_t tap = 0; tap < taps; ++tap)
-            targets[row * taps + tap] = block + tap * run() + row * width;
+            targets[row * taps + tap] = buffer + tap * matrix_size() + row * pitch;
         }
         const auto target_of = [table = targets.data()](int64_t i)
                                    FRACCONV_LAMBDA { return table[i]; };
-        return transpose_into<true>(outer, lane_stride, target_of, lanes, rows * taps);
+        return transpose_into<true>(start, column_stride, target_of, columns, rows * taps);
       }
       for (int64_t row = 0; row < rows; ++row) {
-        copy_lanes<kReads>(outer + row * row_stride, lane_stride, tap_stride, block + row * width,
-                           run(), lanes, taps);
+        copy_lanes<kReads>(start + row * row_stride, buffer + row * pitch,
+                           {.lanes = columns,
+                            .items = taps,
+                            .lane_stride = column_stride,
+                            .item_stride = tap_stride,
+                            .buffer_pitch = matrix_size()});
       }
     });
   }
 };
 
-// One thread's share of the field's gradient, by axis.
+// Gives the address of tap (a, b)'s matrix in a copy of the slice.
+template <typename Real>
+auto tap_finder(const Map& weight, const WeightSlice& slice, Real* taps) {
+  return [taps, size = slice.matrix_size(), width = weight.width](int64_t a, int64_t b) {
+    return taps + (a * width + b) * size;
+  };
+}
+
+// `sample(i, j)` is where the matrix of the i-th sample along y and j-th along x goes. Without
+// Winograd's method, the matrices must follow each other in memory.
+template <typename Real, typename Sample>
+void pack_weights(const Plans& plans, const Map& weight, const WeightSlice& slice, Sample sample) {
+  if (plans.keeps_taps()) return slice.read(weight, sample(0, 0));
+  const Scratch<Real> taps(weight.pixels() * slice.matrix_size());
+  slice.read(weight, taps.data());
+  mix<Real>(plans.y.mixing, plans.x.mixing, slice.matrix_size(),
+            tap_finder(weight, slice, taps.data()), sample);
+}
+
+// The field's gradient, or a thread's part of it, by axis.
 struct FieldGradient {
   double values[2] = {};
   Cancellation cancellation[2];
@@ -137,112 +102,56 @@ struct FieldGradient {
   }
 };
 
-struct Plans {
-  AxisPlan y, x;
-
-  int64_t points() const { return y.points() * x.points(); }
-  int64_t slots() const { return int64_t{y.slots()} * x.slots(); }
-
-  bool uses_winograd() const { return y.winograd || x.winograd; }
-  bool keeps_taps() const { return y.mixing.is_identity() && x.mixing.is_identity(); }
-
-  // `sample(i, j)` is where the run of sample (i, j) goes. Without Winograd they must be adjacent.
-  template <typename Real, typename Sample>
-  void pack(const Map& weight, const WeightBlock& block, Sample sample) const {
-    if (keeps_taps()) return block.read(weight, sample(0, 0));
-    const Scratch<Real> taps(weight.pixels() * block.run());
-    block.read(weight, taps.data());
-    mix<Real>(y.mixing, x.mixing, block.run(), tap_in(taps.data(), block), sample);
+// `sample(i, j)` holds the gradient of the packed weights. Adds what follows from it to
+// `grad_taps`, a copy of the slice, and to `field` along the axes that do not interpolate. Either
+// may be null. Returns how much cancelled in the taps' gradient.
+template <typename Real, typename Sample>
+Cancellation unpack_gradient(const Plans& plans, const Map& weight, const WeightSlice& slice,
+                             Sample sample, Real* grad_taps, FieldGradient* field) {
+  const AxisPlan &y = plans.y, &x = plans.x;
+  const int64_t size = weight.pixels() * slice.matrix_size();
+  const Scratch<Real> mixed(size), taps(field ? size : 0);
+  Matrix squares(plans.uses_winograd() ? y.mixing.rows : 0, x.mixing.rows);
+  for (int64_t i = 0; i < squares.rows; ++i) {
+    for (int64_t j = 0; j < squares.columns; ++j)
+      squares(i, j) = dot(sample(i, j), sample(i, j), slice.matrix_size());
   }
-
-  // Adds the gradient of the samples' weights to that of the block's taps, and to that of the
-  // field along any axis that is folded.
-  template <typename Real, typename Sample>
-  Cancellation unpack(const Map& weight, const WeightBlock& block, Sample sample, Real* grad_taps,
-                      FieldGradient* field) const {
-    const int64_t size = weight.pixels() * block.run();
-    const Scratch<Real> mixed(size), taps(field ? size : 0);
-    Matrix squares(uses_winograd() ? y.mixing.rows : 0, x.mixing.rows);
+  const auto mix_back = [&](const Matrix& along_y, const Matrix& along_x) {
+    mix<Real>(along_y.transposed(), along_x.transposed(), slice.matrix_size(), sample,
+              tap_finder(weight, slice, mixed.data()));
+    Cancellation found;
+    if (!plans.uses_winograd()) return found;
     for (int64_t i = 0; i < squares.rows; ++i) {
       for (int64_t j = 0; j < squares.columns; ++j)
-        squares(i, j) = long_dot(sample(i, j), sample(i, j), block.run());
+        found.terms += squares(i, j) * along_y.sum_of_squares(i) * along_x.sum_of_squares(j);
     }
-    const auto mix_back = [&](const Matrix& along_y, const Matrix& along_x) {
-      mix<Real>(along_y.transposed(), along_x.transposed(), block.run(), sample,
-                tap_in(mixed.data(), block));
-      Cancellation found;
-      if (!uses_winograd()) return found;
-      for (int64_t i = 0; i < squares.rows; ++i) {
-        for (int64_t j = 0; j < squares.columns; ++j)
-          found.terms += squares(i, j) * along_y.sum_of_squares(i) * along_x.sum_of_squares(j);
-      }
-      found.results = long_dot(mixed.data(), mixed.data(), size);
-      return found;
-    };
-    Cancellation of_taps;
-    if (!keeps_taps() && (grad_taps || uses_winograd())) of_taps = mix_back(y.mixing, x.mixing);
-    if (grad_taps) add_to(grad_taps, keeps_taps() ? sample(0, 0) : mixed.data(), size);
-    if (!field || (y.interpolates && x.interpolates)) return of_taps;
-    block.read(weight, taps.data());
-    for (int axis = 0; axis < 2; ++axis) {
-      if ((axis ? x : y).interpolates) continue;
-      field->cancellation[axis] +=
-          axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
-      // A slope is a difference of neighbours, which on a smooth map cancels by any method. It is
-      // only promised to be accurate beside the neighbours themselves.
-      field->cancellation[axis].results += of_taps.results;
-      field->values[axis] += long_dot(taps.data(), mixed.data(), size);
-    }
-    return of_taps;
-  }
+    found.results = dot(mixed.data(), mixed.data(), size);
+    return found;
+  };
 
-  // In pieces, which keeps its precision and lets the processor work on several at once.
-  template <typename Real>
-  static double long_dot(const Real* a, const Real* b, int64_t length) {
-    constexpr int64_t kPiece = 16 * kLanes<Real>;
-    double sum = 0;
-    for (int64_t first = 0; first < length; first += kPiece)
-      sum += dot(a + first, b + first, std::min(kPiece, length - first)).sum();
-    return sum;
-  }
+  const bool mixes = !plans.keeps_taps();
+  Cancellation of_taps;
+  if (mixes && (grad_taps || plans.uses_winograd())) of_taps = mix_back(y.mixing, x.mixing);
+  if (grad_taps) add_to(grad_taps, mixes ? mixed.data() : sample(0, 0), size);
+  if (!field || (y.interpolates && x.interpolates)) return of_taps;
 
-  template <typename Real>
-  static FRACCONV_INLINE Vec<Real> dot(const Real* a, const Real* b, int64_t length) {
-    Vec<Real> sum = Real(0);
-    for (int64_t i = 0; i < length; i += kLanes<Real>) sum += load(a + i) * load(b + i);
-    return sum;
+  slice.read(weight, taps.data());
+  for (int axis = 0; axis < 2; ++axis) {
+    if (plans.along(axis).interpolates) continue;
+    field->cancellation[axis] +=
+        axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
+    // A slope is a difference of neighbours, which on a smooth map cancels by any method. Its error
+    // need only be small beside the neighbours themselves.
+    field->cancellation[axis].results += of_taps.results;
+    field->values[axis] += dot(taps.data(), mixed.data(), size);
   }
-
- private:
-  template <typename Real>
-  auto tap_in(Real* taps, const WeightBlock& block) const {
-    return [taps, run = block.run(), width = x.mixing.columns](int64_t a, int64_t b) {
-      return taps + (a * width + b) * run;
-    };
-  }
-};
-
-// Adds up the threads' partial gradients in a fixed order, and stores the totals. `grad_taps` is
-// (parts, blocks, block_size), and `block_at` gives WeightBlocks.
-template <typename Real, typename BlockAt>
-void write_gradients(const ConvParams& params, Real* grad_taps, int64_t parts, int64_t blocks,
-                     int64_t block_size, const FieldGradient& field, BlockAt block_at) {
-  if (params.grad_field) std::copy_n(field.values, 2, params.grad_field);
-  if (!params.grad_weight.data) return;
-  parallel_for(blocks, grain_for(block_size), [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      Real* total = grad_taps + block * block_size;
-      for (int64_t part = 1; part < parts; ++part)
-        add_to(total, total + part * blocks * block_size, block_size);
-      block_at(block).write(params.grad_weight, total);
-    }
-  });
+  return of_taps;
 }
 
 template <typename Real>
-void read_bias(const ConvParams& params, int64_t first, int64_t count, Real* target) {
-  for (int64_t i = 0; params.bias && i < count; ++i) {
-    target[i] = load_as<Real>(params.bias, params.weight.dtype, first + i);
+void read_bias(const ConvParams& params, IndexRange channels, Real* target) {
+  for (int64_t i = 0; params.bias && i < channels.count; ++i) {
+    target[i] = load_as<Real>(params.bias, params.weight.dtype, channels.first + i);
   }
 }
 

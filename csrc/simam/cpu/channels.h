@@ -1,7 +1,8 @@
 // SimAM on one channels-last image, with vectors along the channels.
 //
-// When the channels would not fill whole vectors, several pixels make one row. Each lane of a row
-// has sums of its own, and those of one channel are merged afterwards.
+// Three channels would leave most of a vector empty, so the image is read as rows of several
+// pixels, which have nothing to do with its own rows. Each place in a row has sums of its own, and
+// the places of one channel are merged afterwards.
 #pragma once
 
 #include <numeric>
@@ -17,15 +18,21 @@ struct Image {
   PlaneStats<RealOf<T>>* stats;
   int64_t pixels, channels;
 
+  // The inner loops take steps of four vectors, so a row is best a whole number of steps. Failing
+  // that, it is long enough for its ragged end to matter little. The bounds were set by hand.
   int64_t pixels_per_row() const {
-    constexpr int64_t kWanted = 4 * kLanes<RealOf<T>>;
-    const int64_t exact = kWanted / std::gcd(channels, kWanted), most = pixels / 32;
-    if (exact <= most && exact * channels <= 32 * kWanted) return exact;
-    return std::max<int64_t>(std::min(most, 8 * kWanted / channels), 1);
+    constexpr int64_t kStep = 4 * kLanes<RealOf<T>>;
+    constexpr int64_t kLeastRows =
+        32;  // With fewer, merging the places would take much of the time.
+    constexpr int64_t kLongestExact = 32 * kStep, kLongEnough = 8 * kStep;
+    const int64_t exact = kStep / std::gcd(channels, kStep), most = pixels / kLeastRows;
+    if (exact <= most && exact * channels <= kLongestExact) return exact;
+    return std::max<int64_t>(std::min(most, kLongEnough / channels), 1);
   }
 };
 
-// Two numbers for each channel: its mean and squared deviations, or its two sums for the gradient.
+// Two numbers for each channel or place. Forward they are its moments (see merge_moments), and
+// backward the sums of the pull and of the pull times the deviation.
 template <typename Real>
 struct Sums {
   Real *first, *second;
@@ -47,22 +54,31 @@ struct Sums {
   }
 };
 
-// The pixels from `begin` to `end`: whole rows, and perhaps a shorter one.
+// One thread's pixels, from `begin` to `end`: whole rows, and perhaps a shorter one.
 template <typename T>
-class Span {
+class ImagePart {
   using Real = RealOf<T>;
   using V = Vec<Real>;
-  // Sums climb through levels of this many terms each, so none is long enough to lose precision.
-  static constexpr int64_t kBlock = 8, kBlocksPerStretch = 256;
-  enum Array { kOrigin, kMean, kSharpness, kTotal, kStretch = kTotal + 2, kArrays = kStretch + 2 };
+  // Rows are summed into blocks, blocks into subtotals, and those into the total, so that no sum is
+  // long enough to lose precision.
+  static constexpr int64_t kBlock = 8, kBlocksPerSubtotal = 256;
+  // Arrays with a number for each place in a row. Sums take two of them.
+  enum Array {
+    kOrigin,
+    kMean,
+    kSharpness,
+    kTotal,
+    kSubtotal = kTotal + 2,
+    kArrays = kSubtotal + 2
+  };
 
  public:
-  Span(const Image<T>& image, int64_t begin, int64_t end)
+  ImagePart(const Image<T>& image, int64_t begin, int64_t end)
       : image_(image),
         start_(begin * image.channels),
         size_((end - begin) * image.channels),
-        fold_(image.pixels_per_row()),
-        width_(fold_ * image.channels),
+        pixels_per_row_(image.pixels_per_row()),
+        width_(pixels_per_row_ * image.channels),
         padded_(round_up(width_, kLanes<Real>)),
         arrays_(kArrays * padded_) {
     Real* origin = array(kOrigin);
@@ -71,6 +87,7 @@ class Span {
     repeat(origin);
   }
 
+  // The forward pass is add_moments, then apply.
   void add_moments(Sums<Real> result) const {
     const T* x = image_.x + start_;
     const int64_t width = width_, rows = size_ / width;
@@ -91,15 +108,15 @@ class Span {
         store(sums.first + c, new_mean, part), store(sums.second + c, new_squares, part);
       });
     };
-    each_stretch(rows, true, [&](int64_t start, int64_t end) {
+    each_subtotal(rows, true, [&](int64_t start, int64_t end) {
       int64_t first = start;
       for (; first + kBlock <= end; first += kBlock)
-        add_block(sums(kStretch), first, std::integral_constant<int64_t, kBlock>{}, first - start,
+        add_block(sums(kSubtotal), first, std::integral_constant<int64_t, kBlock>{}, first - start,
                   width);
-      if (first < end) add_block(sums(kStretch), first, end - first, first - start, width);
+      if (first < end) add_block(sums(kSubtotal), first, end - first, first - start, width);
     });
-    add_block(sums(kTotal), rows, int64_t{1}, rows, size_ % width);
-    gather_into(result, true);
+    add_block(sums(kTotal), rows, int64_t{1}, rows, size_ % width);  // The shorter row.
+    merge_into(result, true);
   }
 
   void apply() const {
@@ -120,14 +137,15 @@ class Span {
     }
   }
 
+  // The backward pass is add_pulls, then finish_gradient.
   void add_pulls(Sums<Real> result) const {
     read_stats();
     const T *x = image_.x + start_, *dy = image_.dy + start_;
     T* dx = image_.result + start_;
     const int64_t width = width_, size = size_;
     const Real *origin = array(kOrigin), *mean = array(kMean), *sharpness = array(kSharpness);
-    const Sums<Real> stretch = sums(kStretch);
-    each_stretch(ceil_div(size, width), false, [=](int64_t start, int64_t end) {
+    const Sums<Real> subtotal = sums(kSubtotal);
+    each_subtotal(ceil_div(size, width), false, [=](int64_t start, int64_t end) {
       for (int64_t row = start * width; row < end * width; row += width) {
         const auto deviation_at = [=](int64_t c, auto part) {
           return covered(load(x + row + c, part) - load(origin + c) - load(mean + c), part);
@@ -140,14 +158,14 @@ class Span {
             [=](int64_t c, Gate<V> gate, auto part) {
               const V grad = load(dy + row + c, part), deviation = deviation_at(c, part);
               const V pull = pull_of(load(x + row + c, part), grad, deviation, gate);
-              store(stretch.first + c, load(stretch.first + c) + pull);
-              store(stretch.second + c, load(stretch.second + c) + pull * deviation);
+              store(subtotal.first + c, load(subtotal.first + c) + pull);
+              store(subtotal.second + c, load(subtotal.second + c) + pull * deviation);
               if constexpr (Planes<T>::kKeepsDirect)
                 store(dx + row + c, direct_gradient(grad, pull, load(sharpness + c), gate), part);
             });
       }
     });
-    gather_into(result, false);
+    merge_into(result, false);
   }
 
   // `pulls` are the whole image's.
@@ -177,7 +195,7 @@ class Span {
   Real* array(int index) const { return arrays_.data() + index * padded_; }
   Sums<Real> sums(int index) const { return {array(index), array(index + 1)}; }
 
-  // From the row's first pixel to its others.
+  // Copies the numbers of a row's first pixel to its other pixels.
   void repeat(Real* row) const {
     for (int64_t lane = image_.channels; lane < width_; ++lane)
       row[lane] = row[lane - image_.channels];
@@ -190,21 +208,22 @@ class Span {
     repeat(mean), repeat(sharpness);
   }
 
-  // Calls `body(first row, end)`, and moves the sums that it leaves in kStretch into kTotal.
+  // Calls `body(first row, end)`, and moves the sums that it leaves in kSubtotal into kTotal.
   template <typename Body>
-  FRACCONV_INLINE void each_stretch(int64_t rows, bool are_moments, Body body) const {
-    for (int64_t start = 0; start < rows; start += kBlock * kBlocksPerStretch) {
-      const int64_t end = std::min(start + kBlock * kBlocksPerStretch, rows);
+  FRACCONV_INLINE void each_subtotal(int64_t rows, bool are_moments, Body body) const {
+    for (int64_t start = 0; start < rows; start += kBlock * kBlocksPerSubtotal) {
+      const int64_t end = std::min(start + kBlock * kBlocksPerSubtotal, rows);
       body(start, end);
-      sums(kTotal).absorb(sums(kStretch), width_, are_moments, start, end - start);
-      std::fill_n(array(kStretch), 2 * padded_, Real(0));
+      sums(kTotal).absorb(sums(kSubtotal), width_, are_moments, start, end - start);
+      std::fill_n(array(kSubtotal), 2 * padded_, Real(0));
     }
   }
 
-  void gather_into(Sums<Real> result, bool are_moments) const {
+  // From the places to their channels. The shorter row gave the first places one pixel more.
+  void merge_into(Sums<Real> result, bool are_moments) const {
     const int64_t pixels = size_ / image_.channels;
-    for (int64_t place = 0, seen = 0; place < fold_; ++place) {
-      const int64_t added = pixels / fold_ + (place < pixels % fold_);
+    for (int64_t place = 0, seen = 0; place < pixels_per_row_; ++place) {
+      const int64_t added = pixels / pixels_per_row_ + (place < pixels % pixels_per_row_);
       result.absorb(sums(kTotal).at(place * image_.channels), image_.channels, are_moments, seen,
                     added);
       seen += added;
@@ -212,37 +231,38 @@ class Span {
   }
 
   const Image<T>& image_;
-  int64_t start_, size_, fold_, width_, padded_;
+  int64_t start_, size_, pixels_per_row_, width_, padded_;
   Zeros<Real> arrays_;
 };
 
-// Threads take a span each, before and after the sums are complete.
+// Two sweeps, each with a thread for every part. Between them the parts' sums are merged.
 template <typename T>
-void run_image(const Image<T>& image, int64_t spans, double e_lambda) {
+void run_image(const Image<T>& image, int64_t parts, double e_lambda) {
   using Real = RealOf<T>;
-  const int64_t pitch = round_up(image.channels, 64);
-  const Zeros<Real> partial(2 * spans * pitch);
-  const Sums<Real> total{partial.data(), partial.data() + pitch};
-  const auto start_of = [&](int64_t span) { return cut(image.pixels, spans, span); };
-  const auto each_span = [&](auto body) {
-    parallel_for(spans, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t span = begin; span < end; ++span)
-        body(Span<T>(image, start_of(span), start_of(span + 1)), total.at(2 * span * pitch));
+  const int64_t pitch = round_up(image.channels, 64);  // So that threads share no cache line.
+  const Zeros<Real> partial(2 * parts * pitch);
+  const Sums<Real> total{.first = partial.data(), .second = partial.data() + pitch};
+  const auto start_of = [&](int64_t index) { return cut(image.pixels, parts, index); };
+  const auto each_part = [&](auto body) {
+    parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index)
+        body(ImagePart<T>(image, start_of(index), start_of(index + 1)),
+             total.at(2 * index * pitch));
     });
   };
-  each_span([&](const Span<T>& span, Sums<Real> sums) {
-    image.dy ? span.add_pulls(sums) : span.add_moments(sums);
+  each_part([&](const ImagePart<T>& part, Sums<Real> sums) {
+    image.dy ? part.add_pulls(sums) : part.add_moments(sums);
   });
-  for (int64_t span = 1; span < spans; ++span) {
-    total.absorb(total.at(2 * span * pitch), image.channels, !image.dy, start_of(span),
-                 start_of(span + 1) - start_of(span));
+  for (int64_t index = 1; index < parts; ++index) {
+    total.absorb(total.at(2 * index * pitch), image.channels, !image.dy, start_of(index),
+                 start_of(index + 1) - start_of(index));
   }
   const Real factor = variance_factor<Real>(image.pixels);
   for (int64_t c = 0; c < image.channels && !image.dy; ++c)
-    image.stats[c] = {total.first[c],
-                      Real(sharpness_of<double>(total.second[c] * factor, e_lambda))};
-  each_span([&](const Span<T>& span, Sums<Real>) {
-    image.dy ? span.finish_gradient(total) : span.apply();
+    image.stats[c] = {.mean = total.first[c],
+                      .sharpness = Real(sharpness_of<double>(total.second[c] * factor, e_lambda))};
+  each_part([&](const ImagePart<T>& part, Sums<Real>) {
+    image.dy ? part.finish_gradient(total) : part.apply();
   });
 }
 

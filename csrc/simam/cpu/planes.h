@@ -1,7 +1,7 @@
 // SimAM on one contiguous plane, with vectors along the pixels.
 //
-// Sums are taken over cache-sized blocks and then merged. For the variance a block is centred
-// on its own mean wherever E[x^2] - E[x]^2 would cancel.
+// Sums are taken over blocks that fit L1, and the blocks are merged in double. simam/simam.h has
+// the formulas, and explains the origin and the pull.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 
 namespace fracconv::FRACCONV_ISA {
 
-// Adds a block of `added` values to the mean and squared deviations of `seen` earlier ones.
+// Adds a block of `added` values to the moments of `seen` earlier ones. The moments are the mean
+// and the sum of the squared deviations from it. Unlike a sum of x^2, they do not cancel.
 template <typename Real, typename V>
 FRACCONV_INLINE void merge_moments(V& mean, V& squares, int64_t seen, V block_mean, V block_squares,
                                    int64_t added) {
@@ -26,10 +27,13 @@ struct Planes {
   using Real = RealOf<T>;
   using V = Vec<Real>;
   static constexpr int64_t kBlock = 4096;
-  // A full-precision result can hold the direct gradient between the sweeps, which saves an exp.
+  // Backward sweeps twice. In float32 or float64, the first sweep leaves direct_gradient in the
+  // result for the second, which saves an exp. Half precision would round it, so there it is
+  // redone.
   static constexpr bool kKeepsDirect = std::is_same_v<T, Real>;
 
-  // The sum of x - origin - centre and of its square, in several chains to hide their latency.
+  // The sum of x - origin - centre and of its square, each in four independent parts, so that
+  // an addition need not wait for the one before.
   static FRACCONV_INLINE std::pair<Real, Real> sums_about(const T* x, int64_t count, V origin,
                                                           V centre) {
     constexpr int lanes = kLanes<Real>;
@@ -57,7 +61,8 @@ struct Planes {
       const int64_t count = std::min(kBlock, pixels - first);
       auto [sum, block_squares] = sums_about(x + first, count, origin, Real(0));
       const Real block_mean = sum * (1 / Real(count));
-      // One sweep does unless the subtraction would cancel more than three bits.
+      // The squared deviations are sum(x^2) - sum(x) mean. If that leaves less than an eighth, it
+      // has lost over three bits, and the block is swept again about its mean.
       block_squares = 8 * sum * block_mean < 7 * block_squares
                           ? block_squares - sum * block_mean
                           : sums_about(x + first, count, origin, block_mean).second;
@@ -66,7 +71,7 @@ struct Planes {
     return {Real(mean), Real(sharpness_of(squares * variance_factor<double>(pixels), e_lambda))};
   }
 
-  // `ahead` elements on is what will be measured next.
+  // Meanwhile it fetches the plane that will be measured next, which is `ahead` elements on.
   static FRACCONV_INLINE void apply(const T* x, T* y, int64_t pixels, PlaneStats<Real> stats,
                                     int64_t ahead) {
     const V origin = widen(x[0]);
@@ -114,6 +119,7 @@ struct Planes {
     });
   }
 
+  // One vector of the second backward sweep. `part` is Whole or Part.
   template <typename Coverage>
   static FRACCONV_INLINE void finish_gradient(const T* x, const T* dy, T* dx, V origin, V centre,
                                               V sharpness, StatsGradient<V> rest, Coverage part) {

@@ -1,7 +1,8 @@
 // SimAM on the CPU: one sweep for a plane's sums, and a second, from cache, for the result.
 //
 // Contiguous: a thread takes whole planes. Tiny ones are transposed, to fill the vectors.
-// Channels-last: a thread takes whole images, or a span of an image's pixels when images are few.
+// Channels-last: a thread takes whole images, or a part of one when images are few.
+// The sizes at which these ways take over from each other were set by hand.
 #include "common/cpu/transpose.h"
 #include "simam/cpu/channels.h"
 
@@ -20,7 +21,8 @@ void run_contiguous(const SimamParams& params) {
       Planes<T>::backward(x + start, dy + start, result + start, pixels, stats[plane]);
     }
     // Small planes are measured several at a time, so that one's divisions overlap the next's sums.
-    const int64_t at_once = ceil_div(1024, pixels);
+    constexpr int64_t kPixelsAtOnce = 1024;
+    const int64_t at_once = ceil_div(kPixelsAtOnce, pixels);
     for (int64_t first = begin; !dy && first < end; first += at_once) {
       const int64_t last = std::min(first + at_once, end);
       for (int64_t plane = first; plane < last; ++plane) {
@@ -34,55 +36,62 @@ void run_contiguous(const SimamParams& params) {
   });
 }
 
+// A plane of a few pixels would not fill its vectors. So many planes are transposed into one
+// channels-last image, with a channel for each.
 template <typename T>
 void run_tiny_planes(const SimamParams& params) {
   using Real = RealOf<T>;
-  constexpr int64_t kPlanes = 128;
+  constexpr int64_t kPlanes = 128, kCostPerPixel = 4;
   const int64_t pixels = params.input.pixels(), planes = params.input.size() / pixels;
   const T *x = params.input.as<T>(), *dy = params.grad_output.as<T>();
-  parallel_for(ceil_div(planes, kPlanes), grain_for(4 * kPlanes * pixels),
-               [&](int64_t begin, int64_t end) {
-                 const Scratch<Real> input(pixels * kPlanes), grad(pixels * kPlanes),
-                     result(pixels * kPlanes);
-                 for (int64_t first = begin * kPlanes; first < std::min(end * kPlanes, planes);
-                      first += kPlanes) {
-                   const int64_t count = std::min(kPlanes, planes - first), start = first * pixels;
-                   transpose_block<false>(x + start, pixels, input.data(), count, count, pixels);
-                   if (dy)
-                     transpose_block<false>(dy + start, pixels, grad.data(), count, count, pixels);
-                   const Image<Real> image{
-                       input.data(),  dy ? grad.data() : nullptr,
-                       result.data(), static_cast<PlaneStats<Real>*>(params.stats) + first,
-                       pixels,        count};
-                   run_image(image, 1, params.e_lambda);
-                   transpose_block<false>(result.data(), count, params.result.as<T>() + start,
-                                          pixels, pixels, count);
-                 }
-               });
+  auto* stats = static_cast<PlaneStats<Real>*>(params.stats);
+  const int64_t size = kPlanes * pixels, grain = grain_for(kCostPerPixel * size);
+  parallel_for(ceil_div(planes, kPlanes), grain, [&](int64_t begin, int64_t end) {
+    const Scratch<Real> input(size), grad(size), result(size);
+    for (int64_t first = begin * kPlanes; first < std::min(end * kPlanes, planes);
+         first += kPlanes) {
+      const int64_t count = std::min(kPlanes, planes - first), start = first * pixels;
+      transpose_block<false>(x + start, pixels, input.data(), count, count, pixels);
+      if (dy) transpose_block<false>(dy + start, pixels, grad.data(), count, count, pixels);
+      const Image<Real> image{.x = input.data(),
+                              .dy = dy ? grad.data() : nullptr,
+                              .result = result.data(),
+                              .stats = stats + first,
+                              .pixels = pixels,
+                              .channels = count};
+      run_image(image, 1, params.e_lambda);
+      transpose_block<false>(result.data(), count, params.result.as<T>() + start, pixels, pixels,
+                             count);
+    }
+  });
 }
 
 template <typename T>
 void run_channels_last(const SimamParams& params) {
+  constexpr int64_t kLeastElements = 32768, kLeastPixels = 16;  // In a thread's part of an image.
   const Map& input = params.input;
-  const auto run = [&](int64_t index, int64_t spans) {
+  const T* dy = params.grad_output.as<T>();
+  auto* stats = static_cast<PlaneStats<RealOf<T>>*>(params.stats);
+  const auto run = [&](int64_t index, int64_t parts) {
     const int64_t start = index * input.image_size();
-    const T* dy = params.grad_output.as<T>();
-    const Image<T> image{input.as<T>() + start,
-                         dy ? dy + start : nullptr,
-                         params.result.as<T>() + start,
-                         static_cast<PlaneStats<RealOf<T>>*>(params.stats) + index * input.channels,
-                         input.pixels(),
-                         input.channels};
-    run_image(image, spans, params.e_lambda);
+    const Image<T> image{.x = input.as<T>() + start,
+                         .dy = dy ? dy + start : nullptr,
+                         .result = params.result.as<T>() + start,
+                         .stats = stats + index * input.channels,
+                         .pixels = input.pixels(),
+                         .channels = input.channels};
+    run_image(image, parts, params.e_lambda);
   };
-  const int64_t threads = thread_count(),
-                spans = std::min({threads, input.image_size() >> 15, input.pixels() / 16});
-  const int64_t shared = input.batch % threads < spans && spans > 1 ? input.batch % threads : 0;
-  parallel_for(input.batch - shared, grain_for(input.image_size()),
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t index = begin; index < end; ++index) run(index, 1);
-               });
-  for (int64_t index = input.batch - shared; index < input.batch; ++index) run(index, spans);
+  // The images that are left over after equal shares are cut into parts, one image after another,
+  // if that keeps more threads busy.
+  const int64_t threads = thread_count(), left_over = input.batch % threads;
+  const int64_t parts =
+      std::min({threads, input.image_size() / kLeastElements, input.pixels() / kLeastPixels});
+  const int64_t whole = parts > left_over && parts > 1 ? input.batch - left_over : input.batch;
+  parallel_for(whole, grain_for(input.image_size()), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) run(index, 1);
+  });
+  for (int64_t index = whole; index < input.batch; ++index) run(index, parts);
 }
 
 }  // namespace
@@ -94,7 +103,8 @@ void fracconv::simam<fracconv::FRACCONV_ISA::kTarget>(const SimamParams& params,
   with_dtype(params.input.dtype, [&](auto element) {
     using T = decltype(element);
     if (params.input.channels_last) return run_channels_last<T>(params);
-    const bool tiny = params.input.pixels() <= 2 * kLanes<RealOf<T>> + 8;
+    constexpr int64_t kLargestTiny = 2 * kLanes<RealOf<T>> + 8;
+    const bool tiny = params.input.pixels() <= kLargestTiny;
     tiny ? run_tiny_planes<T>(params) : run_contiguous<T>(params);
   });
 }
