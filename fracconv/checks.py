@@ -12,6 +12,10 @@ MAX_SIDE = 2**29
 
 FieldLike = float | Sequence[float] | Tensor
 IntPair = int | Sequence[int]
+# For messages, by the number of dimensions.
+_SIDES = {1: "a sequence of one", 2: "a (height, width) pair", 3: "a (depth, height, width) triple"}
+_SPACE = {1: "L", 2: "H, W", 3: "D, H, W"}
+_TAPS = {1: "k", 2: "kh, kw", 3: "kd, kh, kw"}
 
 
 def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
@@ -55,25 +59,25 @@ def positive_integer(name: str, value: Any) -> int:
     return number
 
 
-def _pair(name: str, value: Any) -> Sequence[Any]:
+def _sides(name: str, value: Any, dims: int) -> Sequence[Any]:
     if not isinstance(value, (tuple, list)):
-        return value, value
-    if len(value) != 2:
-        raise ValueError(f"{name} must be one number or a (height, width) pair, got {value!r}")
+        return [value] * dims
+    if len(value) != dims:
+        raise ValueError(f"{name} must be one number or {_SIDES[dims]}, got {value!r}")
     return value
 
 
-def integer_pair(name: str, value: IntPair) -> tuple[int, int]:
-    height, width = _pair(name, value)
-    return positive_integer(name, height), positive_integer(name, width)
+def integer_sides(name: str, value: IntPair, dims: int) -> tuple[int, ...]:
+    return tuple([positive_integer(name, side) for side in _sides(name, value, dims)])
 
 
-def fixed_field(field: FieldLike) -> tuple[float, float]:
-    height, width = _pair("field", field)
-    height, width = real_number("field", height), real_number("field", width)
-    if not (1 <= height <= 1.7976931348623157e308 and 1 <= width <= 1.7976931348623157e308):
-        raise ValueError(f"field must be finite and at least 1, got {field!r}")
-    return height, width
+def fixed_field(field: FieldLike, dims: int) -> tuple[float, ...]:
+    field = field.tolist() if isinstance(field, Tensor) else field
+    sides = tuple([real_number("field", side) for side in _sides("field", field, dims)])
+    for side in sides:
+        if not 1 <= side <= 1.7976931348623157e308:
+            raise ValueError(f"field must be finite and at least 1, got {field!r}")
+    return sides
 
 
 def check_conv(
@@ -83,32 +87,38 @@ def check_conv(
     field: FieldLike,
     stride: IntPair,
     groups: int,
-) -> tuple[tuple[float, float] | Tensor, tuple[int, int], int]:
+    dims: int = 2,
+) -> tuple[tuple[float, ...] | Tensor, tuple[int, ...], int]:
     """Returns field, stride and groups in their plain forms."""
     check_tensor("input", input)
     check_tensor("weight", weight, (input.dtype,))
     shape, device = input.shape, input.device
-    if len(shape) not in (3, 4) or not (0 < shape[-2] <= MAX_SIDE and 0 < shape[-1] <= MAX_SIDE):
+    fits = len(shape) in (dims + 1, dims + 2)
+    for side in shape[-dims:]:
+        fits = fits and 0 < side <= MAX_SIDE
+    if not fits:
         raise ValueError(
-            f"input must be (N, C, H, W) or (C, H, W), with sides of 1 to 2^29, got {tuple(shape)}"
+            f"input must be (N, C, {_SPACE[dims]}) or (C, {_SPACE[dims]}), "
+            f"with sides of 1 to 2^29, got {tuple(shape)}"
         )
-    if weight.dim() != 4 or weight.numel() == 0:
+    if weight.dim() != dims + 2 or weight.numel() == 0:
         raise ValueError(
-            f"weight must be (O, C / groups, kh, kw) and not empty, got {tuple(weight.shape)}"
+            f"weight must be (O, C / groups, {_TAPS[dims]}) and not empty, "
+            f"got {tuple(weight.shape)}"
         )
     groups = positive_integer("groups", groups)
-    outputs, _, taps_h, taps_w = weight.shape
-    if shape[-3] % groups or outputs % groups:
+    (outputs, _, *taps), channels = weight.shape, shape[-dims - 1]
+    if channels % groups or outputs % groups:
         raise ValueError(
-            f"groups must divide the {shape[-3]} input and {outputs} output channels, got {groups}"
+            f"groups must divide the {channels} input and {outputs} output channels, got {groups}"
         )
-    check_beside("weight", weight, device, (outputs, shape[-3] // groups, taps_h, taps_w))
+    check_beside("weight", weight, device, (outputs, channels // groups, *taps))
     if bias is not None:
         check_beside("bias", bias, device, (outputs,), (input.dtype,))
     if isinstance(field, Tensor):
-        check_beside("field", field, device, (2,))
-        return field, integer_pair("stride", stride), groups
-    return fixed_field(field), integer_pair("stride", stride), groups
+        check_beside("field", field, device, (dims,))
+        return field, integer_sides("stride", stride, dims), groups
+    return fixed_field(field, dims), integer_sides("stride", stride, dims), groups
 
 
 def check_four_dimensions(input: Tensor) -> None:

@@ -66,13 +66,13 @@ def mixing(
         if field is None:
             matrices.append(torch.eye(taps, dtype=dtype, device=like.device))
             continue
-        lines = _shares_and_slopes(taps, field, growth is not None)
+        lines = shares_and_slopes(taps, field, growth is not None)
         shares, slopes = torch.tensor(lines, dtype=dtype, device=like.device).unbind()
         matrices.append(shares if growth is None else shares + growth[axis].to(dtype) * slopes)
     return (matrices[0][:, None, :, None] * matrices[1][None, :, None, :]).flatten(0, 1)
 
 
-def _shares_and_slopes(taps: int, field: float, with_slope: bool) -> list[list[list[float]]]:
+def shares_and_slopes(taps: int, field: float, with_slope: bool) -> list[list[list[float]]]:
     radius = folded_radius(taps, field, with_slope)
     shares, slopes = ([[0.0] * (2 * radius + 1) for _ in range(taps)] for _ in range(2))
     for row, tap in enumerate(taps_of(taps, field)):

@@ -4,11 +4,14 @@ If an upgrade of torch breaks the Python, look here first. tests/test_torch_inte
 of these, and fails if a private name appears anywhere else.
 """
 
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch
@@ -66,12 +69,55 @@ def overrides_forward(conv: nn.Module, base: type[nn.Module]) -> bool:
     return any(getattr(type(conv), name) is not getattr(base, name) for name in names)
 
 
+def values_while_exporting(parameter: Tensor) -> list[float] | None:
+    """torch.export swaps parameters for fakes, and only its private tables lead back."""
+    real: Tensor | None = parameter
+    if isinstance(parameter, FakeTensor):
+        converter = parameter.fake_mode.fake_tensor_converter.meta_converter
+        known = converter.describer.lookup_tensor.items()
+        real = next(
+            (one for one, key in known if converter.tensor_memo.get(key) is parameter), None
+        )
+    if real is None or type(real) not in (Tensor, nn.Parameter) or real.is_meta:
+        return None
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Converting a tensor to a Python list")  # A trace's.
+        return real.tolist()
+
+
+def register_fuser(kinds: tuple[type, ...], fuser: Callable[..., nn.Module]) -> None:
+    """`fuse_modules` takes more fusers as an argument, but models call it with none."""
+    if mappings := sys.modules.get("torch.ao.quantization.fuser_method_mappings"):
+        mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD[kinds] = fuser
+
+
 class ModuleWithCallbacks(nn.Module):
     """Lets a subclass take part in what torch does through private methods."""
 
     def converted(self, tensor: Tensor, result: Tensor) -> Tensor:
         """What `tensor` becomes, when `.to()` or its like would make it `result`."""
         return result
+
+    def more_state(self) -> dict[str, Tensor]:
+        """Further entries of the state dict."""
+        return {}
+
+    def before_loading(self, state: dict[str, Any], prefix: str) -> None:
+        """May change `state`, which is torch's own copy. Our keys start with `prefix`."""
+
+    # The public `get_extra_state` makes every state dict need its key, and the public hooks would
+    # be missing from layers that were pickled without them.
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + key: value for key, value in self.more_state().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        self.before_loading(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # .to(), .half(), .cuda() and the rest reach a submodule through this method alone.

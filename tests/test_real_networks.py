@@ -60,7 +60,7 @@ def model(request):
 
 
 def plain(model):
-    return fracconv.fold(copy.deepcopy(model))
+    return fracconv.fold(copy.deepcopy(model), single=True)
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fracconv
+
 
 @pytest.fixture
 def stored():
@@ -21,3 +23,15 @@ def test_a_pickled_network_gives_its_old_output_and_trains_on(stored):
     assert network.half()[0].field.dtype == torch.float32
     assert network.report.converted == ["4"]
     assert (network.schedule.m, network.schedule.step(0.3)) == (12, 14)
+
+
+def test_its_state_dict_and_its_folded_one_load(stored):
+    network = stored["network"]
+    for parameter in network.parameters():
+        parameter.data = parameter.data + 0.25
+    network.load_state_dict(stored["state"])
+    torch.testing.assert_close(network(stored["input"]), stored["output"])
+    result = fracconv.fold(network, single=True).load_state_dict(stored["folded_state"], False)
+    assert not result.unexpected_keys
+    assert {key.partition(".")[2] for key in result.missing_keys} == {"folded_from"}
+    torch.testing.assert_close(network(stored["input"]), stored["output"])

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
+from torchvision.ops import DeformConv2d
 
 import fracconv
 from fracconv import FracConv2d
@@ -42,7 +43,7 @@ def test_where_chooses_the_layers(where, names):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"where": ["a", "b"]}, ValueError, "'b' matches no nn.Conv2d"),
+        ({"where": ["a", "b"]}, ValueError, "'b' matches no convolution"),
         ({"where": nn.Conv2d}, TypeError, "where must be"),
         ({"field": 0.5}, ValueError, "field must be"),
     ],
@@ -57,7 +58,7 @@ def test_a_bad_argument_leaves_the_model_alone(arguments, error, message):
 def test_a_lone_layer():
     with pytest.raises(ValueError, match="from_conv"):
         fracconv.convert(conv())
-    assert fracconv.fold(FracConv2d(4, 4, field=4.5)).kernel_size == (5, 5)
+    assert fracconv.fold(FracConv2d(4, 4, field=4.5), single=True).kernel_size == (5, 5)
 
 
 class Scaled(nn.Conv2d):
@@ -83,6 +84,10 @@ def hooked():
         (lambda: prune.identity(conv(), "weight"), "hooks"),
         (hooked, "hooks"),
         (Scaled, "scale"),
+        (lambda: nn.ConvTranspose2d(4, 4, 3), "ConvTranspose2d"),
+        (lambda: DeformConv2d(4, 4, 3), "DeformConv2d"),
+        (lambda: FracConv2d(4, 4), "converted already"),
+        (lambda: fracconv.fold(FracConv2d(4, 4, field=40.5)), "InterpolatedConv2d"),
     ],
 )
 def test_what_is_skipped_comes_with_its_reason(make, reason):
@@ -91,6 +96,41 @@ def test_what_is_skipped_comes_with_its_reason(make, reason):
     assert (report.converted, model[1]) == (["0"], left)
     assert reason in report.skipped["1"]
     assert f"1: {report.skipped['1']}" in str(report)
+
+
+@pytest.mark.parametrize("where", [None, "0", lambda name, conv: conv.padding == (1, 1)])
+def test_a_second_call_makes_fixed_and_snapped_fields_learn(where):
+    model = nn.Sequential(conv())
+    fracconv.convert(model, field=(2.5, 4.5))
+    for expected in ([2.5, 4.5], [3, 5]):
+        assert fracconv.convert(model, where, learn_field=True).converted == ["0"]
+        assert (model[0].field.tolist(), model[0].field.requires_grad) == (expected, True)
+        assert "already" in fracconv.convert(model, where, learn_field=True).skipped["0"]
+        fracconv.snap(model)
+
+
+@pytest.mark.parametrize("learn_field", [False, True])
+@pytest.mark.parametrize(
+    ("taps", "field", "snapped", "dilation"),
+    [
+        (3, (1.2, 4.1), (3, 5), (1, 2)),
+        ((5, 3), (6.9, 73.24), (5, 73), (1, 36)),
+        ((1, 4), (2.5, 10.5), (1, 13), (1, 4)),  # At 10 the taps would be at 1.5 and 4.5.
+    ],
+)
+def test_snapped_fields_fold_to_dilations(taps, field, snapped, dilation, learn_field):
+    model = nn.Sequential(FracConv2d(2, 2, taps, field=field, learn_field=learn_field))
+    layer, x = model[0], torch.randn(1, 2, 9, 40)
+    optimizer = torch.optim.AdamW(fracconv.parameter_groups(model, 0.1))
+    model(x).sum().backward()
+    assert fracconv.snap(model) == {"0": snapped}
+    model.requires_grad_()
+    model(x).sum().backward()
+    optimizer.step()
+    fracconv.fold(model)
+    assert (type(model[0]), model[0].dilation) == (nn.Conv2d, dilation)
+    assert torch.equal(model[0].weight, layer.weight)
+    torch.testing.assert_close(model(x), layer(x))
 
 
 def test_shared_layers_tied_weights_and_the_optimiser_carry_over():
@@ -129,7 +169,7 @@ def test_a_folded_model_has_the_moved_fields_and_nothing_of_ours():
     fracconv.convert(model, field=(5, 6.4), learn_field=True)
     parametrizations.weight_norm(model[1])
     expected = model(x)
-    fracconv.fold(model)
+    fracconv.fold(model, single=True)
     assert (model[0].kernel_size, model[0].dilation) == ((3, 7), (2, 1))
     torch.testing.assert_close(model(x), expected)
     assert b"fracconv" not in pickle.dumps(model)
@@ -141,7 +181,7 @@ def test_fold_refuses_what_it_would_lose_or_could_not_hold():
         fracconv.fold(model)
     assert isinstance(model[0], FracConv2d)
     with pytest.raises(ValueError, match="too wide"):
-        fracconv.fold(FracConv2d(4, 4, field=1e9 + 0.5))
+        fracconv.fold(FracConv2d(4, 4, field=1e9 + 0.5), single=True)
 
 
 def test_fields_get_their_own_rate_and_no_decay():

@@ -142,7 +142,7 @@ def test_onnx_runs_at_another_size(device, tmp_path, dynamo, learn_field):
     )
     nodes = onnx.load(path).graph.node
     assert {node.domain for node in nodes} == {""}
-    assert sum(node.op_type == "Conv" for node in nodes) == 2
+    assert "Floor" not in {node.op_type for node in nodes}  # Taps are placed ahead of time.
     x = torch.randn(3, 3, 14, 7)
     (output,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     assert_all_close([torch.tensor(output)], [model(x)])

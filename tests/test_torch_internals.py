@@ -118,3 +118,37 @@ def test_a_submodule_has_a_say_in_conversions():
 
     (layer,) = nn.Sequential(Stubborn(1, 1)).half()
     assert (layer.weight.dtype, layer.bias.dtype) == (torch.float16, torch.float32)
+
+
+def test_a_submodule_has_a_say_in_state_dicts():
+    class Counting(internals.ModuleWithCallbacks):
+        def more_state(self):
+            return {"count": torch.tensor(7)}
+
+        def before_loading(self, state, prefix):
+            self.count = state.pop(prefix + "count")
+
+    model = nn.Sequential(Counting())
+    model.load_state_dict(state := model.state_dict())
+    assert (list(state), model[0].count) == (["0.count"], 7)
+
+
+def test_values_while_exporting():
+    seen = []
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            seen.extend(map(internals.values_while_exporting, (self.bias, x + 1)))
+            return x + self.bias
+
+    layer = Layer(1, 2)
+    torch.export.export(layer, (torch.ones(2),), strict=False)
+    assert seen == [layer.bias.tolist(), None]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_register_fuser():
+    kind = type("Layer", (nn.Identity,), {})
+    internals.register_fuser((kind, nn.ReLU), lambda *_: nn.Tanh())
+    fused = torch.ao.quantization.fuse_modules(nn.Sequential(kind(), nn.ReLU()), ["0", "1"])
+    assert isinstance(fused[0], nn.Tanh)

@@ -18,6 +18,7 @@ from fracconv.backends import can_read_values, is_eager, is_exporting, is_learni
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
 from fracconv.fallback.sampling import side_by_side, tap_samples
 from fracconv.layout import is_channels_last, laid_out_like
+from fracconv.standard_form import cheapest_axes, standard_conv
 from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, fold, folded_radius
 
 # What each step costs, in multiply-adds of a float32 conv2d, from timings on a CPU with AVX-512.
@@ -45,13 +46,14 @@ def frac_conv2d(
     field, stride, groups = check_conv(input, weight, bias, field, stride, groups)
     if input.dim() == 3:
         return frac_conv2d(input[None], weight, bias, field=field, stride=stride, groups=groups)[0]
+    if not isinstance(field, Tensor) and is_exporting():
+        return exported_conv(input, weight, bias, field, stride, groups)
 
-    axes, learns = _axes(field, weight), is_learning(field)
+    axes, learns = describe_axes(field, weight), is_learning(field)
     steps = [min(step, MAX_SIDE) for step in stride]
     sampled = _axes_to_sample(input, weight, axes, steps, learns)
     y, x = (None if sampled[i] or axes[i].dilation else axes[i].known for i in (0, 1))
-    growth = (field - field.detach()).nan_to_num() if is_learning(field) else None
-    source, weight = input, fold(weight, (y, x), growth)
+    source, weight = input, fold(weight, (y, x), growth_of(field))
     padding, dilation = [0, 0], [1, 1]
     for index, axis in enumerate(axes):
         if not sampled[index]:
@@ -66,18 +68,39 @@ def frac_conv2d(
             source = side_by_side(samples, dim, not is_exporting() and is_channels_last(input))
         steps[index] = 1 if groups == 1 else axis.taps
 
+    tensors = _in_safe_dtype(input.dtype, source, weight, bias, groups)
+    with without_autocast(input.device.type):
+        output = F.conv2d(*tensors, steps, padding, dilation, groups).to(input.dtype)
+    return output if is_exporting() else laid_out_like(output, input)
+
+
+def exported_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    field: Sequence[float],
+    stride: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """In any number of dimensions, and in the form that is cheapest for a runtime."""
+    axes = cheapest_axes(weight.shape, field, stride, groups)
+    tensors = _in_safe_dtype(input.dtype, input, weight, bias, groups)
+    return standard_conv(*tensors, axes, groups).to(input.dtype)
+
+
+def _in_safe_dtype(
+    dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
     # In bfloat16, oneDNN gets the weight's gradient wrong at some shapes, and never returns from
     # some wide depthwise kernels (seen in torch 2.14).
-    risky = input.is_cpu and input.dtype == torch.bfloat16 and (groups > 1 or is_learning(weight))
-    dtype = torch.float32 if risky else input.dtype
-    source, weight, bias = (
-        source.to(dtype),
-        weight.to(dtype),
-        bias if bias is None else bias.to(dtype),
-    )
-    with without_autocast(input.device.type):
-        output = F.conv2d(source, weight, bias, steps, padding, dilation, groups).to(input.dtype)
-    return output if is_exporting() else laid_out_like(output, input)
+    if input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or is_learning(weight)):
+        dtype = torch.float32
+    return input.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
+
+
+def growth_of(field: tuple[float, ...] | Tensor) -> Tensor | None:
+    """Zeros that carry the gradient of a field whose value Python has read."""
+    return (field - field.detach()).nan_to_num() if is_learning(field) else None
 
 
 class _Axis(NamedTuple):
@@ -88,7 +111,7 @@ class _Axis(NamedTuple):
     pixels: float  # How wide conv2d's kernel is unless the axis is sampled.
 
 
-def _axes(field: tuple[float, float] | Tensor, weight: Tensor) -> list[_Axis]:
+def describe_axes(field: tuple[float, ...] | Tensor, weight: Tensor) -> list[_Axis]:
     kernel_size, learns = [int(size) for size in weight.shape[2:]], is_learning(field)
     sides: Sequence[float | Tensor]
     values: Sequence[float | None]
@@ -98,7 +121,7 @@ def _axes(field: tuple[float, float] | Tensor, weight: Tensor) -> list[_Axis]:
         values = field.tolist()
         sides = field.unbind() if learns else field.tolist()
     else:
-        sides, values = _tensor_sides(field, kernel_size), (None, None)
+        sides, values = field.unbind(), [None] * len(kernel_size)
 
     axes = []
     for index, taps in enumerate(kernel_size):
@@ -115,20 +138,12 @@ def _axes(field: tuple[float, float] | Tensor, weight: Tensor) -> list[_Axis]:
     return axes
 
 
-def _tensor_sides(field: Tensor, kernel_size: list[int]) -> list[Tensor]:
-    sides = [field[axis] if kernel_size[axis] > 1 else field[axis].nan_to_num() for axis in (0, 1)]
-    nan_unless_finite = (sides[0] * 0 + sides[1] * 0).detach()
-    # Not clamp, whose gradient at exactly 1 differs between releases of torch.
-    return [torch.where(side < 1, 1, side) + nan_unless_finite for side in sides]
-
-
 def _axes_to_sample(
     input: Tensor, weight: Tensor, axes: list[_Axis], steps: list[int], learns: bool
 ) -> Sequence[bool]:
-    """An exported graph samples only what it must."""
     choices = [[axis.pixels == math.inf] for axis in axes]
     for axis, choice in zip(axes, choices, strict=True):
-        if axis.taps < axis.pixels < math.inf and not is_exporting():
+        if axis.taps < axis.pixels < math.inf:
             choice.append(True)
     if len(choices[0]) == len(choices[1]) == 1:
         return choices[0] + choices[1]

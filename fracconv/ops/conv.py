@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fracconv import extensions
 from fracconv.autocast import autocast_conv, without_autocast
@@ -21,6 +21,7 @@ from fracconv.ops.library import (
     gradients_through,
     register_fallback,
 )
+from fracconv.tracing import record_call
 
 _forward = define(f"frac_conv2d{FORWARD}")
 _backward = define(f"frac_conv2d_backward{BACKWARD}")
@@ -54,6 +55,10 @@ def frac_conv2d(
         (N, O, ceil(H / stride), ceil(W / stride)), in the memory format of `input`.
     """
     if not runs_natively(input):
+        if isinstance(input, fx.Proxy):
+            return record_call(
+                frac_conv2d, input, weight, bias, field=field, stride=stride, groups=groups
+            )
         return fallback.frac_conv2d(input, weight, bias, field=field, stride=stride, groups=groups)
     input, weight, bias = autocast_conv(input, weight, bias)
     field, stride, groups = check_conv(input, weight, bias, field, stride, groups)

@@ -1,5 +1,6 @@
 """torch.ops.fracconv.batch_norm_silu"""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,9 +40,10 @@ def batch_norm_silu(input: Tensor, norm: nn.Module, silu: nn.Module | None = Non
     """
     plain_silu = silu is None or (type(silu) is nn.SiLU and not has_hooks(silu))
     if not (plain_silu and _kernel_applies(input, norm)):
-        return (nn.functional.silu if silu is None else silu)(norm(input))
-    output: Tensor
-    output, mean, variance = _forward(input, norm.weight, norm.bias, norm.eps)
+        activation: Callable[[Tensor], Tensor] = nn.functional.silu if silu is None else silu
+        return activation(norm(input))
+    results: tuple[Tensor, ...] = _forward(input, norm.weight, norm.bias, norm.eps)
+    output, mean, variance = results
     _track(norm, mean, variance, input.numel() // input.shape[1])
     return output
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fracconv.backends import runs_natively
 from fracconv.checks import check_four_dimensions, check_simam
@@ -16,6 +16,7 @@ from fracconv.ops.library import (
     gradients_through,
     register_fallback,
 )
+from fracconv.tracing import record_call
 
 _forward = define("simam(Tensor input, float e_lambda) -> (Tensor output, Tensor stats)")
 _backward = define("simam_backward(Tensor grad_output, Tensor input, Tensor stats) -> Tensor")
@@ -35,6 +36,8 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     Returns:
         A tensor with the shape, dtype and memory format of `input`.
     """
+    if isinstance(input, fx.Proxy):
+        return record_call(simam, input, e_lambda)
     e_lambda = check_simam(input, e_lambda)
     if input.dim() == 3:
         return simam(input.unsqueeze(2), e_lambda).squeeze(2)
