@@ -18,6 +18,7 @@ from fracconv.backends import can_read_values, is_eager, is_exporting, is_learni
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
 from fracconv.fallback.sampling import side_by_side, tap_samples
 from fracconv.layout import is_channels_last, laid_out_like
+from fracconv.reference.conv import acting_field
 from fracconv.standard_form import cheapest_axes, standard_conv
 from fracconv.taps import MAX_FOLDED_FIELD, exact_dilation, fold, folded_radius
 
@@ -121,7 +122,7 @@ def describe_axes(field: tuple[float, ...] | Tensor, weight: Tensor) -> list[_Ax
         values = field.tolist()
         sides = field.unbind() if learns else field.tolist()
     else:
-        sides, values = field.unbind(), [None] * len(kernel_size)
+        sides, values = acting_field(field, kernel_size).unbind(), [None] * len(kernel_size)
 
     axes = []
     for index, taps in enumerate(kernel_size):

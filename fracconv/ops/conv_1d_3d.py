@@ -11,6 +11,7 @@ from fracconv.fallback.conv import describe_axes, exported_conv, growth_of
 from fracconv.fallback.sampling import tap_samples
 from fracconv.layout import is_channels_last
 from fracconv.ops.conv import frac_conv2d
+from fracconv.reference.conv import acting_field
 from fracconv.standard_form import single_axes, standard_conv
 from fracconv.taps import fold
 from fracconv.tracing import record_call
@@ -82,6 +83,8 @@ def frac_conv3d(
         if all(axis.width <= axis.taps and axis.padding <= MAX_SIDE for axis in axes):
             return _laid_out(standard_conv(input, weight, bias, axes, groups), last)
 
+    if isinstance(field, Tensor):
+        field = acting_field(field, weight.shape[2:])
     slices, weight = _seen_in_depth(input, weight, field, stride[0])
     taps = list(weight.unbind(2))
     if groups == 1:  # The taps in depth become further channels of one convolution.

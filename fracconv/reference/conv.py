@@ -1,5 +1,7 @@
 """Fractional convolution, defined: sample the input at every tap, then weigh and sum."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,6 +26,8 @@ def frac_conv2d(
     if input.dim() == 3:
         return frac_conv2d(input[None], weight, bias, field=field, stride=stride, groups=groups)[0]
 
+    if isinstance(field, Tensor):
+        field = acting_field(field, weight.shape[2:])
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     rows = sample(x, 2, weight.shape[2], field[0], stride[0])  # (N, C, kh, y, W)
     samples = sample(rows, 4, weight.shape[3], field[1], stride[1])  # (N, C, kh, y, kw, x)
@@ -48,7 +52,7 @@ def sample(x: Tensor, dim: int, taps: int, field: float | Tensor, stride: int) -
     # In float64 where the device has it, which is exact wherever a tap lies on a pixel.
     precise = torch.float32 if x.device.type == "mps" else torch.float64
     half_steps = torch.arange(1 - taps, taps, 2, device=x.device)
-    span = _span(field, taps, precise)
+    span = (field.to(precise) if isinstance(field, Tensor) else min(field, 1e30)) - 1
     distance = half_steps.abs().to(precise) * span / (2 * max(taps - 1, 1))
     whole, outward = distance.detach().floor(), half_steps.sign()
     near = whole.nan_to_num().clamp(max=MAX_SIDE).long() * outward
@@ -66,10 +70,10 @@ def sample(x: Tensor, dim: int, taps: int, field: float | Tensor, stride: int) -
     return pixels_at(near).lerp(pixels_at(near + outward), fraction)
 
 
-def _span(field: float | Tensor, taps: int, dtype: torch.dtype) -> float | Tensor:
-    """The distance from the first tap to the last. A tensor's field under 1 acts as 1."""
-    if not isinstance(field, Tensor):
-        return min(field, 1e30) - 1
-    field = field.nan_to_num() if taps == 1 else field
+def acting_field(field: Tensor, kernel_size: Sequence[int]) -> Tensor:
+    """A side under 1 acts as 1. A non-finite one makes all NaN, unless its axis has one tap."""
+    sides = torch.stack(
+        [field[i] if k > 1 else field[i].nan_to_num() for i, k in enumerate(kernel_size)]
+    )
     # Not clamp, whose gradient at exactly 1 differs between releases of torch.
-    return torch.where(field < 1, 1, field).to(dtype) - 1 + 0 * field.detach()  # NaN if infinite.
+    return torch.where(sides < 1, 1, sides) + (0 * sides).sum().detach()
