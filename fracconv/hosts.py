@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from fracconv.integrations.ultralytics_warning import watch_training
 from fracconv.torch_internals import register_fuser
 
 _NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
@@ -56,6 +57,8 @@ def teach_imported_libraries(layer: type[nn.Module], plain: type[nn.Module]) -> 
     if "thop" in sys.modules or ("ultralytics" in sys.modules and importlib.util.find_spec("thop")):
         rules = importlib.import_module("thop.profile").register_hooks
         rules.setdefault(layer, rules[plain])
+    if (engine := sys.modules.get("ultralytics.engine.model")) and plain is nn.Conv2d:
+        watch_training(engine, layer)
     if yolox := sys.modules.get("yolox.utils.model_utils"):
         _teach_yolox(yolox)
 

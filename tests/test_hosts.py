@@ -10,6 +10,7 @@ from torch import fx, nn
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import fracconv
+from benchmarks.offline import import_ultralytics
 from fracconv import FracConv1d, FracConv2d, FracConv3d, SimAM
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -54,10 +55,8 @@ def test_timms_branches_are_skipped_with_the_reason_and_still_merge(family):
     assert report.converted == ["1.reparam_conv"]
 
 
-def test_ultralytics_blocks(monkeypatch, tmp_path):
-    monkeypatch.setenv("YOLO_OFFLINE", "1")
-    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
-    tasks = pytest.importorskip("ultralytics.nn.tasks")
+def test_ultralytics_blocks():
+    tasks = import_ultralytics().nn.tasks
     model, x = tasks.BaseModel(), torch.randn(2, 8, 9, 9)
     model.model = nn.Sequential(tasks.Conv(8, 8, 3), tasks.RepVGGDW(8), tasks.RepConv(8, 8))
     assert converted(model).converted == ["model.0.conv"]
