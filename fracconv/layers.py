@@ -21,7 +21,7 @@ from fracconv.hosts import teach_fuse_modules, teach_imported_libraries
 from fracconv.layout import laid_out_like
 from fracconv.learned_field import convolve, field_to_export
 from fracconv.ops.simam import simam
-from fracconv.standard_form import DILATED, Axis, packed, single_axes
+from fracconv.standard_form import DILATED, Axis, Channels, packed, single_axes
 from fracconv.standard_layers import CONVS, standard_layer
 from fracconv.torch_internals import (
     ModuleWithCallbacks,
@@ -254,8 +254,8 @@ class FracConv(ModuleWithCallbacks):
         weight = self.weight.detach()
         dense = packed(weight, axes)
         dense = laid_out_like(dense, weight) if self.dims == 2 else dense.contiguous()
-        layer = standard_layer(*_copies(self, dense), axes, weight.shape[1], self.groups, record)
-        return layer.train(self.training)
+        channels = Channels(self.in_channels, self.out_channels, self.groups)
+        return standard_layer(*_copies(self, dense), axes, channels, record).train(self.training)
 
     def extra_repr(self) -> str:
         field = getattr(self, "field", None)

@@ -30,8 +30,17 @@ MAX_GROWTH = 3  # Of the weight, by folding.
 # ResNet-18 in every form, in ONNX Runtime on a CPU with AVX-512.
 _BLOCK = 16  # Channels are handled in blocks of this many, so fewer cost as much.
 _MAP_COST = 15  # Interpolating one element. It was 10 to 25.
-_UNBLOCKED_MAP_COST = 60  # The same in an image's few channels.
+_UNBLOCKED_MAP_COST = 200  # The same in an image's few channels, where nothing is fused.
 _DEPTHWISE_COST = 2  # A multiply-add with no sum over channels, as in the fallback.
+
+
+_Map = tuple[Any, list[int]]  # Values, and the strides that are still to be taken.
+
+
+class Channels(NamedTuple):
+    inputs: int
+    outputs: int
+    groups: int
 
 
 class Axis(NamedTuple):
@@ -76,11 +85,13 @@ def cheapest_axes(
 
     def cost(axes: Sequence[Axis]) -> float:
         """For each input channel and output pixel."""
-        maps, size, total = 1, math.prod([axis.stride for axis in axes]), 0
-        for axis in axes:
+        maps, size, total = 1, math.prod([axis.stride for axis in axes]), 0.0
+        done_last = _axis_done_last(axes, inputs * groups, outputs)
+        for index, axis in enumerate(axes):
             if axis.form == INTERPOLATED:
                 size //= axis.stride
-                total += map_cost * maps * size * (axis.taps - axis.taps % 2)
+                made = outputs / (inputs * groups) if index == done_last else maps * size
+                total += map_cost * made * (axis.taps - axis.taps % 2)
                 maps *= axis.taps
         kernel = maps * math.prod([axis.width for axis in axes])
         return total + product * kernel if kernel <= MAX_GROWTH * math.prod(taps) else math.inf
@@ -130,58 +141,75 @@ def _filters(tap: Tap) -> list[tuple[list[float], int]]:
     return [(kernel if tap.outward > 0 else kernel[::-1], gap) for kernel, gap in filters]
 
 
+def _axis_done_last(axes: Sequence[Axis], inputs: int, outputs: int) -> int | None:
+    """At stride 1, convolving and interpolating commute. Doing so second may make fewer maps."""
+    interpolated = [index for index, axis in enumerate(axes) if axis.form == INTERPOLATED]
+    if not interpolated or axes[interpolated[-1]].stride > 1:
+        return None
+    maps = math.prod([axes[index].taps for index in interpolated[:-1]])
+    return interpolated[-1] if outputs <= maps * inputs else None
+
+
 def convolve(
     input: Any,
     weight: Any,
     bias: Any,
     axes: Sequence[Axis],
-    inputs: int,
-    groups: int,
+    channels: Channels,
     depthwise: Callable[[list[float], list[int]], Any],
 ) -> Any:
     """The convolution, on tensors or on torch.fx's stand-ins for them.
 
     Args:
         weight: As `packed` returns it.
-        inputs: The input channels of a group.
         depthwise: Makes a weight of the given shape, in which every channel has the given kernel.
     """
-    dims, channels = len(axes), inputs * groups
+    (inputs, outputs, groups), dims = channels, len(axes)
     conv: Any = (F.conv1d, F.conv2d, F.conv3d)[dims - 1]
     paddings, dilations = [axis.padding for axis in axes], [axis.dilation for axis in axes]
 
     def along(index: int, value: int, elsewhere: int) -> list[int]:
         return [value if other == index else elsewhere for other in range(dims)]
 
-    def interpolated(source: Any, index: int, tap: Tap, left: list[int]) -> tuple[Any, list[int]]:
-        """`left` holds the strides not yet taken. They are taken as early as they can be."""
-        filters = _filters(tap)
+    def interpolated(source: _Map, index: int, tap: Tap, count: int, bias: Any = None) -> _Map:
+        """A stride is taken as soon as its axis is interpolated. `count` is of the channels."""
+        (values, left), filters = source, _filters(tap)
         for number, (kernel, gap) in enumerate(filters):
-            reach = index + (number == len(filters) - 1)
-            now = [
-                left[i] if i < reach and axes[i].form == INTERPOLATED else 1 for i in range(dims)
-            ]
+            last = number == len(filters) - 1
+            done = [i < index + last and axes[i].form == INTERPOLATED for i in range(dims)]
+            now = [step if is_done else 1 for step, is_done in zip(left, done, strict=True)]
             left = [step // taken for step, taken in zip(left, now, strict=True)]
-            mixer = depthwise(kernel, [channels, 1, *along(index, len(kernel), 1)])
-            padding = along(index, gap * (len(kernel) // 2), 0)
-            source = conv(source, mixer, None, now, padding, along(index, gap, 1), channels)
-        return source, left
+            mixer = depthwise(kernel, [count, 1, *along(index, len(kernel), 1)])
+            sizes = now, along(index, gap * (len(kernel) // 2), 0), along(index, gap, 1)
+            values = conv(values, mixer, bias if last else None, *sizes, count)
+        return values, left
 
-    def add_maps(total: Any, source: Any, index: int, number: int, left: list[int]) -> Any:
-        """Axes from `index` on are still to do. Depth first, so that few maps are held at once."""
-        if index == dims:
-            part = weight if is_single(axes) else weight.narrow(1, number * inputs, inputs)
-            term = conv(source, part, None if number else bias, left, paddings, dilations, groups)
-            return term + total if number else term
-        axis = axes[index]
-        if axis.form != INTERPOLATED:
-            return add_maps(total, source, index + 1, number, left)
-        for place, tap in enumerate(taps_of(axis.taps, axis.field)):
-            seen, later = interpolated(source, index, tap, left)
-            total = add_maps(total, seen, index + 1, number * axis.taps + place, later)
+    done_last = _axis_done_last(axes, inputs, outputs)
+    maps: list[_Map] = [(input, [axis.stride for axis in axes])]
+    for index, axis in enumerate(axes):
+        if axis.form == INTERPOLATED and index != done_last:
+            taps = taps_of(axis.taps, axis.field)
+            maps = [interpolated(one, index, tap, inputs) for one in maps for tap in taps]
+
+    def weighed(place: int, places: int, bias: Any) -> Any:
+        """The sum over the maps, for one of the taps along the axis that is done last."""
+        total, share = None, inputs // groups
+        for number, (values, left) in enumerate(maps):
+            start = (number * places + place) * share
+            part = weight if is_single(axes) else weight.narrow(1, start, share)
+            term = conv(values, part, None if number else bias, left, paddings, dilations, groups)
+            total = term + total if number else term
         return total
 
-    return add_maps(None, input, 0, 0, [axis.stride for axis in axes])
+    if done_last is None:
+        return weighed(0, 1, bias)
+    total, taps = None, taps_of(axes[done_last].taps, axes[done_last].field)
+    for place, tap in enumerate(taps):
+        own = None if place else bias  # It joins last, or the border's zeros would dilute it.
+        term = weighed(place, len(taps), None if _filters(tap) else own)
+        term = interpolated((term, [1] * dims), done_last, tap, outputs, own)[0]
+        total = term + total if place else term
+    return total
 
 
 def standard_conv(
@@ -193,8 +221,7 @@ def standard_conv(
         rows = torch.tensor([kernel] * shape[0], dtype=weight.dtype, device=weight.device)
         return rows.reshape(shape)
 
+    channels = Channels(int(weight.shape[1]) * groups, int(weight.shape[0]), groups)
     with without_autocast(input.device.type):
-        output: Tensor = convolve(
-            input, packed(weight, axes), bias, axes, int(weight.shape[1]), groups, depthwise
-        )
+        output: Tensor = convolve(input, packed(weight, axes), bias, axes, channels, depthwise)
     return output

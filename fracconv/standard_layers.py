@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fracconv.standard_form import Axis, convolve, is_single
+from fracconv.standard_form import Axis, Channels, convolve, is_single
 
 CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 # Where a folded layer's state dict says what it was folded from. See `record_of`.
@@ -37,20 +37,19 @@ def standard_layer(
     weight: nn.Parameter,
     bias: nn.Parameter | None,
     axes: Sequence[Axis],
-    inputs: int,
-    groups: int,
+    channels: Channels,
     record: bool,
 ) -> nn.Module:
-    """`weight` is packed, and a group has `inputs` channels. Several convolutions always record."""
+    """`weight` is packed. A layer of several convolutions always has a record."""
     if not is_single(axes):
-        return _interpolating(weight, bias, axes, inputs, groups)
+        return _interpolating(weight, bias, axes, channels)
     conv: nn.Module = CONVS[len(axes)](
-        inputs * groups,
-        weight.shape[0],
+        channels.inputs,
+        channels.outputs,
         *zip(
             *((axis.width, axis.stride, axis.padding, axis.dilation) for axis in axes), strict=True
         ),
-        groups=groups,
+        groups=channels.groups,
         bias=bias is not None,
         device="meta",
     )
@@ -62,7 +61,7 @@ def standard_layer(
 
 
 def _interpolating(
-    weight: nn.Parameter, bias: nn.Parameter | None, axes: Sequence[Axis], inputs: int, groups: int
+    weight: nn.Parameter, bias: nn.Parameter | None, axes: Sequence[Axis], channels: Channels
 ) -> fx.GraphModule:
     """It has one `weight` and one `bias`, so that a BatchNorm folds into it as into a Conv2d."""
     holder, graph = nn.Module(), fx.Graph()
@@ -87,5 +86,5 @@ def _interpolating(
     if bias is None:
         bias = nn.Parameter(weight.new_zeros(weight.shape[0]), requires_grad=False)
     tensors = input, parameter("weight", weight), parameter("bias", bias)
-    graph.output(convolve(*tensors, axes, inputs, groups, depthwise).node)
+    graph.output(convolve(*tensors, axes, channels, depthwise).node)
     return fx.GraphModule(holder, graph, f"InterpolatedConv{len(axes)}d")

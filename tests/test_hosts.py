@@ -56,7 +56,9 @@ def test_timms_branches_are_skipped_with_the_reason_and_still_merge(family):
 
 
 def test_ultralytics_blocks():
-    tasks = import_ultralytics().nn.tasks
+    import_ultralytics()
+    from ultralytics.nn import tasks
+
     model, x = tasks.BaseModel(), torch.randn(2, 8, 9, 9)
     model.model = nn.Sequential(tasks.Conv(8, 8, 3), tasks.RepVGGDW(8), tasks.RepConv(8, 8))
     assert converted(model).converted == ["model.0.conv"]

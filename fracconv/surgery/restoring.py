@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fracconv.layers import FIXED_FIELD, FracConv
-from fracconv.standard_form import INTERPOLATED
+from fracconv.standard_form import INTERPOLATED, Channels
 from fracconv.standard_layers import RECORD_KEYS, axes_of, standard_layer
 from fracconv.surgery.conversion import fractional
 from fracconv.surgery.swapping import CONVOLUTIONS, Swaps, check_swappable, layers_of, swap
@@ -69,7 +69,8 @@ def _folded(conv: Any, record: Tensor, has_bias: bool) -> nn.Module:
     bias = conv.bias
     if has_bias and bias is None:
         bias = nn.Parameter(weight.new_zeros(conv.out_channels), requires_grad=False)
-    return standard_layer(weight, bias, axes, inputs, conv.groups, record=True).train(conv.training)
+    channels = Channels(conv.in_channels, conv.out_channels, conv.groups)
+    return standard_layer(weight, bias, axes, channels, record=True).train(conv.training)
 
 
 def _new_weight(conv: Any, inputs: int, taps: tuple[int, ...]) -> nn.Parameter:
