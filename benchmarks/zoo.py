@@ -1,6 +1,14 @@
-"""Every detector against its baseline: inference, and a training step without the optimiser."""
+"""Every detector against its baseline: inference, and a training step without the optimiser.
 
-from collections.abc import Callable, Iterator
+`python -m benchmarks.zoo DATA` times the loader instead, in mosaics a second.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,14 +16,16 @@ from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
+from benchmarks import records
 from benchmarks.harness import OURS, Case, Contender, Results, close_to
 from benchmarks.scenes import make_scene
 from fracconv import dynamic_k_assign, use_reference
 
 if TYPE_CHECKING:
+    from detectors.data.record import Sample
     from detectors.models.one_stage import OneStageDetector
 
-# Each model, and what it races: names in the zoo, with options.
+# Each model, and what it is compared with: names in the zoo, with options.
 RIVALS: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     **{f"saf-yolox-{s}": {"baseline": (f"yolox-{s}", {})} for s in ("nano", "tiny", "s")},
     "ms-yolov3": {"baseline": ("yolov3", {}), "no DCA": ("ms-yolov3", {"fusion": "concat"})},
@@ -158,3 +168,51 @@ def _make_it_find_boxes(model: "OneStageDetector", images: Tensor) -> None:
             module.momentum = 1.0
     scores = model.train().candidates(images)[1].amax(2).flatten()
     model.min_score = float(scores.topk(CANDIDATES * len(images)).values[-1])
+
+
+def loader_speeds(
+    samples: Sequence["Sample"], workers: int, image_size: int = 640, batch_size: int = 16
+) -> dict[str, float]:
+    """Mosaics a second, from the files to tensors, each figure over a whole epoch."""
+    from detectors.data.batches import Batches
+    from detectors.recipes import Augmentation
+    from detectors.support.hardware import spare_memory
+
+    only_mosaics = Augmentation(whole_pictures=0)
+    uncached = Batches(samples, image_size, batch_size, only_mosaics, 0, workers)
+    cached = dataclasses.replace(uncached, cache_bytes=spare_memory())
+    speeds = {}
+    for batches, epochs in ((cached, ["first epoch", "later epoch"]), (uncached, ["no cache"])):
+        began = time.perf_counter()
+        with batches.stream(0, lambda _: True) as stream:
+            for epoch in epochs:
+                count = sum(len(batch.pixels) for batch in itertools.islice(stream, len(batches)))
+                speeds[epoch] = count / (time.perf_counter() - began)
+                began = time.perf_counter()
+    return speeds
+
+
+def main() -> None:
+    from detectors.data.sources import open_dataset
+    from detectors.support.hardware import reuse_freed_memory
+
+    parser = argparse.ArgumentParser(description="Time the loader on 1, 2, 4... cores, on Linux.")
+    parser.add_argument("data", help="as for fracconv-detect train")
+    parser.add_argument("--image-size", type=int, default=640)
+    parser.add_argument("--keep", metavar="NAME", help="save as benchmarks/results/NAME.json")
+    arguments = parser.parse_args()
+    reuse_freed_memory()
+    samples, cores = open_dataset(arguments.data).split("train"), sorted(os.sched_getaffinity(0))
+    speeds = {}
+    for count in (2**power for power in range(min(len(cores), 16).bit_length())):
+        # This process keeps to the workers' cores too, so that its share of the work counts.
+        os.sched_setaffinity(0, cores[:count])
+        speeds[count] = loader_speeds(samples, count, arguments.image_size)
+        print(f"cores {count}:", ", ".join(f"{k} {v:.0f}" for k, v in speeds[count].items()))
+    if arguments.keep:
+        figures = {"images": len(samples), "image_size": arguments.image_size, "by_cores": speeds}
+        records.keep(arguments.keep, figures, seed=0)
+
+
+if __name__ == "__main__":
+    main()

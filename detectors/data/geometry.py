@@ -21,9 +21,6 @@ def resize_long_side(pixels: np.ndarray, size: int) -> np.ndarray:
     return resize(pixels, width, height)
 
 
-resized, with_long_side = resize, resize_long_side
-
-
 def grey_square(size: int) -> np.ndarray:
     return np.full((size, size, 3), GREY, np.uint8)
 
@@ -36,6 +33,7 @@ def letterbox(pixels: np.ndarray, size: int) -> tuple[np.ndarray, tuple[int, int
     return square, (width, height)
 
 
-def as_images(squares: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
+def as_images(squares: Sequence[np.ndarray] | np.ndarray | Tensor, device: torch.device) -> Tensor:
     """(N, 3, H, W) in 0..1, channels-last. Bytes, not floats, travel to the device."""
-    return torch.from_numpy(np.asarray(squares)).to(device).permute(0, 3, 1, 2) / 255
+    pixels = squares if isinstance(squares, Tensor) else torch.from_numpy(np.asarray(squares))
+    return pixels.to(device).permute(0, 3, 1, 2) / 255

@@ -28,9 +28,6 @@ def count_distinct(sizes: np.ndarray) -> int:
     return len(np.unique(usable_sizes(sizes), axis=0))
 
 
-distinct = count_distinct
-
-
 def sort_by_area(sizes: np.ndarray) -> np.ndarray:
     return sizes[np.argsort(sizes.prod(1), kind="stable")]
 

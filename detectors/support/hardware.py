@@ -1,14 +1,22 @@
 """Choices that depend on the machine."""
 
+import contextlib
 import ctypes
 import os
 import platform
+import sys
+from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
 import fracconv
 from detectors.errors import UserError
+
+# Each worker holds a batch or two, and this many prepare more than any GPU trains on.
+_MAX_WORKERS = 16
+_MAX_SPARE_BYTES = 4 * 2**30
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -42,9 +50,25 @@ def use_own_convolutions(model: nn.Module, device: torch.device) -> None:
         )
 
 
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def default_workers(device: torch.device) -> int:
-    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return max(1, min(8, share if device.type == "cuda" else share // 4))
+    """With a GPU, every core but the one that feeds it. A CPU needs most for the network."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    share = cores // _local_processes()
+    return max(1, min(share - 1 if device.type == "cuda" else share // 4, _MAX_WORKERS))
+
+
+def spare_memory() -> int:
+    """Bytes that this process may fill with what it could do without."""
+    limit: int = psutil.virtual_memory().available
+    # A container's limit, which the machine's figure knows nothing of.
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limit = min(limit, int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limit // 4 // _local_processes(), _MAX_SPARE_BYTES)
 
 
 def reuse_freed_memory() -> None:

@@ -1,25 +1,34 @@
 """The moving average of the weights, which is what gets scored and saved."""
 
 import copy
+from collections import defaultdict
+
+import torch
+from torch import Tensor
 
 from detectors.models.detector import Detector
 from detectors.support.torch_internals import copy_each, lerp_each
 
 
-class Average:
+class WeightAverage:
     def __init__(self, model: Detector) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         own, live = self.model.state_dict(), model.state_dict()
-        blended = {name for name, _ in model.named_parameters()}
-        blended |= {name for name in own if name.endswith(("running_mean", "running_var"))}
-        # Other buffers are counts, or bases whose signs may flip: a mean of those means nothing.
-        self._blended, self._copied = (
-            [[state[name] for name in own if (name in blended) == wanted] for state in (own, live)]
-            for wanted in (True, False)
-        )
+        parameters = {name for name, _ in model.named_parameters()}
+        # One dtype to a list, or a GPU would run a kernel for each tensor.
+        self._lists: dict[tuple[bool, torch.dtype], tuple[list[Tensor], list[Tensor]]]
+        self._lists = defaultdict(lambda: ([], []))
+        for name, tensor in own.items():
+            # Other buffers are counts, or bases whose signs may flip: their mean means nothing.
+            blended = name in parameters or name.endswith(("running_mean", "running_var"))
+            averages, latest = self._lists[blended, tensor.dtype]
+            averages.append(tensor)
+            latest.append(live[name])
 
     def update(self, memory: float) -> None:
         """`memory` is about how many steps the average spans."""
-        lerp_each(self._blended[0], self._blended[1], 1 / max(memory, 1))
-        if self._copied[0]:
-            copy_each(self._copied[0], self._copied[1])
+        for (blended, _), (averages, latest) in self._lists.items():
+            if blended:
+                lerp_each(averages, latest, 1 / max(memory, 1))
+            else:
+                copy_each(averages, latest)

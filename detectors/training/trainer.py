@@ -1,10 +1,11 @@
 """The training loop."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,27 +13,24 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast, broadcast_object_list, gather_object
 
-from detectors.data.augment import Picture
-from detectors.data.batches import Batches
-from detectors.data.geometry import as_images
+from detectors.data.batches import Batch, Batches
 from detectors.data.record import Dataset
 from detectors.errors import UserError
 from detectors.inference.predictor import Predictor
-from detectors.models.detector import Detector
+from detectors.models.detector import SCORING_FLOOR, Detector
 from detectors.scoring.precision import score
 from detectors.support.console import progress_bar, say
-from detectors.support.hardware import use_own_convolutions
-from detectors.training.average import Average
-from detectors.training.optimizers import make_optimizer
+from detectors.support.hardware import spare_memory
 from detectors.training.pace import Pace
 from detectors.training.run_folder import Row, RunFolder
 from detectors.training.settings import Settings
+from detectors.training.step import Stepper
 
 T = TypeVar("T")
 # Loss scaling overflows on purpose for a few steps, until it finds its level.
 _MAX_BAD_STEPS = 20
-# The average spans this share of the steps so far.
-_AVERAGED_SHARE = 0.04
+# Asking how many steps were bad waits for the device, so it is done once in this many.
+_CHECK_EVERY = 50
 
 
 class Trainer:
@@ -60,26 +58,23 @@ class Trainer:
             accelerator.process_index,
             accelerator.num_processes,
             model.rendering,
+            cache_bytes=spare_memory(),
+            pinned=accelerator.device.type == "cuda",
         )
-        self.accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
-        model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        use_own_convolutions(model.train(), accelerator.device)
-        self.model, self.average = model, Average(model)
-        self.norms = [
-            (module, module.momentum)
-            for module in model.modules()
-            if isinstance(module, torch.nn.BatchNorm2d) and module.momentum
-        ]
-        self.network, self.optimizer = accelerator.prepare(
-            model, make_optimizer(model, self.recipe, self.lr)
+        accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
+        self.stepper = Stepper(model, self.recipe, accelerator, accumulated)
+        self.model, self.average, self.optimizer = (
+            model,
+            self.stepper.average,
+            self.stepper.optimizer,
         )
+        self.average.model.min_score = SCORING_FLOOR
         self.pace = Pace(
             settings.epochs and settings.epochs * len(self.batches),
             settings.minutes and settings.minutes * 60,
             started,
         )
         self.log: list[Row] = []
-        self.bad_steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.accelerator.scaler
@@ -107,96 +102,66 @@ class Trainer:
         """Trains to the end. `identity` is saved with the state, to say whose it is."""
         if self.accelerator.is_main_process and not self.log:
             folder.save_state(identity | self.state_dict())
-        with progress_bar() as bar:
+        # The workers are forked before the progress bar has a thread.
+        with (
+            self.batches.stream(len(self.log), self._wants_mosaic) as batches,
+            progress_bar() as bar,
+        ):
             task = bar.add_task("Training", total=1)
             while self.pace.progress < 1:
-                row = self._epoch(lambda: bar.update(task, completed=self.pace.progress))
+                row = self._epoch(batches, lambda: bar.update(task, completed=self.pace.progress))
                 self.log.append(row)
-                if self._agreed(self.pace.report_is_due()):
+                if self._agree_on(self.pace.report_is_due()):
                     began = time.monotonic()
                     self._report(row, folder, identity)
                     self.pace.add_report(time.monotonic() - began)
                 say(_describe(row, self.pace.progress))
 
-    def _agreed(self, value: T) -> T:
+    def _agree_on(self, value: T) -> T:
         """The first process's value."""
         agreed: T = broadcast_object_list([value])[0]
         return agreed
 
-    def _epoch(self, on_step: Callable[[], None]) -> Row:
+    def _wants_mosaic(self, steps: int) -> bool:
+        # Batches are made ahead, so a run of fixed length must go by the batch's own place.
+        at = steps / self.pace.total_steps if self.pace.total_steps else self.pace.progress
+        return at < self.recipe.augmentation.mosaic_until
+
+    def _epoch(self, batches: Iterator[Batch], on_step: Callable[[], None]) -> Row:
         epoch, pace, first_step = len(self.log), self.pace, self.pace.steps
         seed = np.random.SeedSequence([self.seed, epoch, self.accelerator.process_index])
         torch.manual_seed(int(seed.generate_state(1)[0]))
-
-        def wants_mosaic(step: int) -> bool:
-            # Batches are made ahead, so a run of fixed length must go by the batch's own place.
-            at = (first_step + step) / pace.total_steps if pace.total_steps else pace.progress
-            return at < self.recipe.augmentation.mosaic_until
-
-        totals: Counter[str] = Counter()
+        totals: Counter[str] = Counter()  # They stay on the device until the epoch ends.
         waiting, began = 0.0, time.monotonic()
         ready = began
-        for step, batch in enumerate(self.batches.epoch(epoch, wants_mosaic), 1):
+        for step, batch in enumerate(itertools.islice(batches, len(self.batches)), 1):
             waiting += time.monotonic() - ready
-            totals.update(
-                self._step(batch, step % self.accumulated == 0 or step == len(self.batches))
-            )
+            lr = self.lr * self.recipe.lr_factor(pace.progress)
+            totals.update(self.stepper.add_gradients(batch, pace.steps, pace.progress))
+            if step % self.stepper.accumulated == 0 or step == len(self.batches):
+                self.stepper.update(lr, pace.steps)
+            if step % _CHECK_EVERY == 0 and self.optimizer.bad_steps_in_a_row > _MAX_BAD_STEPS:
+                raise self._divergence()
             now = time.monotonic()
             pace.advance(now - ready, len(self.validation) / self.batches.batch_size)
             if pace.total_seconds:
-                pace.progress = self._agreed(pace.progress)
+                pace.progress = self._agree_on(pace.progress)
             ready = now
             on_step()
             if pace.progress == 1:
                 break
         steps = pace.steps - first_step
+        losses = {f"loss_{name}": float(total) / steps for name, total in totals.items()}
+        seconds = time.monotonic() - began  # Only now has the device caught up.
         return {
             "epoch": epoch + 1,
             "seconds": pace.elapsed(),
-            "lr": self.optimizer.param_groups[0]["lr"],
-            "loss": float(sum(totals.values())) / steps,
-            **{f"loss_{name}": float(total) / steps for name, total in totals.items()},
-            "images_per_second": steps * self.batches.batch_size / (ready - began),
-            "share_waiting_for_data": waiting / (ready - began),
+            "lr": lr,
+            "loss": sum(losses.values()),
+            **losses,
+            "images_per_second": steps * self.batches.batch_size / seconds,
+            "share_waiting_for_data": waiting / seconds,
         }
-
-    def _step(self, batch: Sequence[Picture], update: bool) -> dict[str, torch.Tensor]:
-        device, recipe, progress = self.accelerator.device, self.recipe, self.pace.progress
-        finishing = progress >= recipe.augmentation.mosaic_until
-        self.model.set_phase(progress < recipe.warm_up, finishing)
-        for norm, momentum in self.norms:
-            # A short run would end before the statistics had forgotten their start.
-            norm.momentum = max(momentum, 1 / (4 + self.pace.steps / 10))
-            # Whole pictures have other statistics than mosaics, and the rate is by then too low
-            # for the weights to follow them.
-            norm.training = not (finishing and recipe.settle_norms)
-        targets = [
-            {
-                "boxes": torch.from_numpy(one.boxes).to(device, non_blocking=True),
-                "labels": torch.from_numpy(one.labels).to(device, non_blocking=True),
-            }
-            for one in batch
-        ]
-        losses = self.network(as_images([one.pixels for one in batch], device), targets)
-        self.accelerator.backward(sum(losses.values()) / self.accumulated)
-        if update:
-            self._update()
-        return {name: loss.detach() for name, loss in losses.items()}
-
-    def _update(self) -> None:
-        recipe = self.recipe
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * recipe.lr_factor(self.pace.progress)
-        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), recipe.max_gradient_norm)
-        self.bad_steps = 0 if math.isfinite(norm) else self.bad_steps + 1
-        if self.bad_steps > _MAX_BAD_STEPS:
-            raise self._divergence()
-        # A scaler skips a bad step by itself, and must see it to lower its scale.
-        if not self.bad_steps or self.accelerator.scaler:
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        updates = self.pace.steps / self.accumulated
-        self.average.update(min(updates * _AVERAGED_SHARE, 10_000) if recipe.averaging else 1)
 
     def _divergence(self) -> UserError:
         return UserError(
@@ -208,8 +173,11 @@ class Trainer:
         accelerator, average = self.accelerator, self.average.model
         # Each process has its own BatchNorm statistics until here.
         broadcast([*self.model.buffers(), *average.buffers()])
-        stuck = self.bad_steps >= min(len(self.batches), _MAX_BAD_STEPS) and not accelerator.scaler
-        if stuck or not all(tensor.isfinite().all() for tensor in average.state_dict().values()):
+        allowed = (
+            _MAX_BAD_STEPS if accelerator.scaler else min(len(self.batches), _MAX_BAD_STEPS) - 1
+        )
+        finite = torch.stack([tensor.isfinite().all() for tensor in average.state_dict().values()])
+        if self.optimizer.bad_steps_in_a_row > allowed or not finite.all():
             raise self._divergence()
         share = math.ceil(len(self.validation) / accelerator.num_processes)
         own = self.validation[accelerator.process_index * share :][:share]

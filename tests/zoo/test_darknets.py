@@ -13,7 +13,7 @@ from detectors.errors import UserError
 from detectors.models.boxes import paired_giou, to_corners
 from detectors.models.yolov3.dca import DcaFusion, cell_labels
 from detectors.models.yolov3.losses import darknet_losses, pair_with_anchors, ultralytics_losses
-from detectors.training.average import Average
+from detectors.training.average import WeightAverage
 from fracconv import FracConv2d, SimAM
 from tests.zoo.parts import PARTS_OFF
 from tests.zoo.support import parameter_count, target
@@ -225,7 +225,7 @@ def test_dca_is_solved_every_tenth_step_also_after_loading(monkeypatch):
 
 def test_the_weight_average_copies_dcas_buffers():
     model = create_model("ms-yolov3", 1, width=1 / 16)
-    average = Average(model)
+    average = WeightAverage(model)
     with torch.no_grad():
         model.fusions[0].x.project.fill_(8)
         model.fusions[0].x.strength.fill_(8)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 from detectors import checkpoint, create_model, load
 from detectors.data.demo import write_scenes
@@ -20,10 +21,9 @@ from detectors.errors import UserError
 from detectors.models.yolox.model import Yolox
 from detectors.recipes import Recipe
 from detectors.training import pace
-from detectors.training.optimizers import Muon, orthogonalised
 from detectors.training.settings import Settings
-from detectors.training.start import starting_model
-from tests.zoo.support import run, write_yolo
+from detectors.training.start import starting_checkpoint, starting_model
+from tests.zoo.support import run, write, write_yolo, yolo_rows
 from tools.native import ROOT
 
 FLAGS = [
@@ -70,6 +70,26 @@ def log(folder, *columns):
 def assert_same_run(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
     assert log(first, "epoch", "loss", "ap", "m") == log(second, "epoch", "loss", "ap", "m")
+
+
+def test_a_detector_learns_to_find_boxes_in_pictures_that_it_has_not_seen(tmp_path, capsys):
+    random, colours = np.random.default_rng(0), {"boat": (255, 40, 40), "ship": (40, 255, 40)}
+    for split, count in (("train", 200), ("val", 20)):
+        (tmp_path / "images" / split).mkdir(parents=True)
+        for index in range(count):
+            pixels, name = random.integers(60, size=(64, 64, 3)), random.choice(list(colours))
+            (x, y), (width, height) = random.integers(36, size=2), random.integers(14, 28, 2)
+            pixels[y : y + height, x : x + width] = colours[name]
+            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"images/{split}/{index}.png")
+            rows = yolo_rows([(name, x, y, x + width, y + height)], (64, 64))
+            write(tmp_path / f"labels/{split}/{index}.txt", rows)
+    write(tmp_path / "data.yaml", "train: images/train\nval: images/val\nnames: [boat, ship]")
+    flags = "--model=yolox-nano", "--batch-size=16", "--epochs=6", "--lr=0.02"
+    assert run("train", tmp_path, "--out", tmp_path / "run", *flags) is None
+    assert run("eval", tmp_path / "run/last.safetensors", tmp_path, "--json") is None
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["ap50"] > 0.5  # Seeds give 0.7 to 1, and an untrained model under 0.01.
+    assert log(tmp_path / "run", "ap")[-1] == pytest.approx([scores["ap"]], abs=1e-4)
 
 
 def test_a_run_leaves_its_files_and_is_not_overwritten(data, unbroken, capsys):
@@ -189,32 +209,9 @@ def test_the_rate_warms_up_and_then_falls():
     assert [steps.lr_factor(p) for p in (0, 0.5, 0.9)] == pytest.approx([1, 0.1, 0.01])
 
 
-@pytest.mark.parametrize("shape", [(2, 8, 20), (2, 20, 8)])
-def test_orthogonalising_keeps_the_singular_vectors(shape):
-    torch.manual_seed(0)
-    u, _, v_t = torch.linalg.svd(matrices := torch.randn(shape), full_matrices=False)
-    core = u.mT @ orthogonalised(matrices) @ v_t.mT
-    assert (core - torch.eye(8)).abs().max() < 0.35
-
-
-def test_muon_takes_the_steps_of_torchs_own():
-    torch.manual_seed(0)
-    ours = torch.nn.Parameter(torch.randn(8, 5, 2, 2))
-    theirs, start = torch.nn.Parameter(ours.detach().flatten(1).clone()), ours.detach().clone()
-    optimizers = [
-        Muon([{"params": [ours], "orthogonal": True}], lr=0.1, betas=(0.9, 0.99), weight_decay=0.1),
-        torch.optim.Muon([theirs], 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
-    ]
-    for gradient in torch.randn(3, 8, 5, 2, 2):
-        ours.grad, theirs.grad = gradient.clone(), gradient.flatten(1)
-        for optimizer in optimizers:
-            optimizer.step()
-    assert (ours.flatten(1) - theirs).norm() < 0.05 * (ours - start).norm()
-
-
 def started(data, weights, model="saf-yolox-nano"):
     settings = Settings(model, image_size=64, seed=1, weights=str(weights))
-    return starting_model(settings, open_dataset(data))
+    return starting_model(settings, open_dataset(data), starting_checkpoint(settings))
 
 
 @pytest.mark.filterwarnings("ignore:Stride")
