@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
@@ -49,21 +50,20 @@ def read_photograph(
     """The bands, which for a JPEG may be reduced towards `long_side`, and the full size."""
     image = open_photograph(file)
     check_size(*(size := image.size))
-    if image.format == "PPM" and (values := _read_deep_pnm(image, file)) is not None:
-        return pick_bands(values, wanted), size
+    alpha, several = None, False
     # A camera's JPEG opens as MPO if it carries a preview, which is no second picture.
-    several = image.format != "MPO" and getattr(image, "is_animated", False)
     if image.format in ("JPEG", "MPO"):
-        _load_jpeg(image, file, long_side)
-    elif image.format == "PNG":
-        _load_png(image, file)
-    plain = "L" if image.mode in ("1", "L", "LA") else "F" if image.mode == "F" else "RGB"
-    mode = f"{plain}A" if image.has_transparency_data else plain
-    converted = image if image.mode == mode else image.convert(mode)
-    values = np.asarray(converted if mode == plain else converted.convert(plain))
+        values = _read_jpeg(image, file, long_side)
+    elif image.format == "PPM" and _is_deep_pnm(image):
+        values = _read_deep_pnm(image, file)
+    else:
+        several = getattr(image, "is_animated", False)
+        if image.format == "PNG":
+            _load_png(image, file)
+        values, alpha = _split_alpha(image)
     bands = pick_bands(np.atleast_3d(values), wanted)
-    if mode != plain:
-        bands.leave_out_transparent(np.asarray(converted.getchannel("A")))
+    if alpha is not None and not bands.leave_out_transparent(alpha):
+        bands.notes += ("alpha band unused",)
     bands.orientation = read_orientation(image)
     bands.notes += (FIRST_OF_SEVERAL,) * several
     return bands, size
@@ -97,14 +97,34 @@ def valid_orientation(value: object) -> int:
     return next((number for number in range(1, 9) if number == value), 1)
 
 
-def _load_jpeg(image: ImageFile.ImageFile, file: BinaryIO, long_side: int | None) -> None:
+def _split_alpha(image: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
+    """Grey or RGB, and the alpha of a picture that has any."""
+    mode = "L" if image.mode in ("1", "L", "LA") else "F" if image.mode == "F" else "RGB"
+    if not image.has_transparency_data:
+        return np.asarray(image if image.mode == mode else image.convert(mode)), None
+    image = image if image.mode == f"{mode}A" else image.convert(f"{mode}A")
+    return np.asarray(image.convert(mode)), np.asarray(image.getchannel("A"))
+
+
+def _decode_jpeg(image: ImageFile.ImageFile, long_side: int | None) -> np.ndarray:
+    if long_side:
+        width, height = (max(side * long_side // max(image.size), 1) for side in image.size)
+        image.draft(None, (width, height))
+    if image.mode == "RGB":
+        # Copying a large picture out of Pillow takes longer than decoding, so we lend the memory.
+        memory = np.zeros((image.height, image.width, 4), np.uint8)
+        image.im = lent = Image.frombuffer("RGBX", image.size, memory, "raw", "RGBX", 0, 1).im
+        image.load()
+        if image.im is lent:
+            return cv2.cvtColor(memory, cv2.COLOR_RGBA2RGB)
+    return _split_alpha(image)[0]
+
+
+def _read_jpeg(image: ImageFile.ImageFile, file: BinaryIO, long_side: int | None) -> np.ndarray:
     """Where a JPEG's data ends early, libjpeg fills in mid grey, and Pillow says nothing."""
-    longest = max(image.size)
-    width, height = (max(side * (long_side or longest) // longest, 1) for side in image.size)
-    image.draft(None, (width, height))
-    corner = image.getpixel((image.width - 1, image.height - 1))
-    if corner not in (128, (128, 128, 128)) and image.mode != "CMYK":
-        return
+    pixels = _decode_jpeg(image, long_side)
+    if pixels[-1, -1].tolist() not in (128, [128] * 3) and image.mode != "CMYK":
+        return pixels
     # A whole scan ignores bytes put after it. A short one takes them for more rows.
     file.seek(0)
     with without_warnings():
@@ -114,9 +134,9 @@ def _load_jpeg(image: ImageFile.ImageFile, file: BinaryIO, long_side: int | None
     content = file.read()
     end = marker.start() if (marker := _END_OF_SCAN.search(content, start)) else len(content)
     padded = open_photograph(io.BytesIO(content[:end] + _SCAN_PADDING + content[end:]))
-    padded.draft(None, (width, height))
-    if padded.tobytes() != image.tobytes():
+    if not np.array_equal(_decode_jpeg(padded, long_side), pixels):
         raise UserError(MISSING_ROWS)
+    return pixels
 
 
 def _load_png(image: ImageFile.ImageFile, file: BinaryIO) -> None:
@@ -135,12 +155,14 @@ def _load_png(image: ImageFile.ImageFile, file: BinaryIO) -> None:
         raise UserError(MISSING_ROWS)
 
 
-def _read_deep_pnm(image: ImageFile.ImageFile, file: BinaryIO) -> np.ndarray | None:
-    """The samples as written, if they have over 8 bits. Pillow would rescale them."""
-    codec, _, offset, arguments = image.tile[0]
-    greatest = arguments[-1] if isinstance(arguments, tuple) else 255
-    if image.mode != "I" and greatest <= 255:
-        return None
+def _is_deep_pnm(image: ImageFile.ImageFile) -> bool:
+    arguments = image.tile[0][3]  # They end with the greatest value, unless that is a usual one.
+    return image.mode == "I" or (isinstance(arguments, tuple) and arguments[-1] > 255)
+
+
+def _read_deep_pnm(image: ImageFile.ImageFile, file: BinaryIO) -> np.ndarray:
+    """The samples as written. Pillow would rescale them, and colour to 8 bits."""
+    codec, _, offset, _ = image.tile[0]
     file.seek(offset)
     count = image.width * image.height * len(image.getbands())
     if codec == "ppm_plain":

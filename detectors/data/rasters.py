@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
+import cv2
 import numpy as np
 import rasterio
 from PIL import TiffImagePlugin
@@ -33,9 +34,17 @@ from detectors.data.rendering import (
 )
 from detectors.errors import UserError, first_line
 
+_GDAL_SETTINGS = {
+    "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
+    "GDAL_PAM_ENABLED": "NO",
+    "GDAL_NUM_THREADS": "1",  # Its own threads print their errors, where they should raise them.
+}
 _COLOURS = ColorInterp.red, ColorInterp.green, ColorInterp.blue
-# Values of TIFF's PhotometricInterpretation tag.
-_MIN_IS_WHITE, _CMYK = 0, 5
+# Values of TIFF's PhotometricInterpretation tag, and one of our own.
+_MIN_IS_WHITE, _CMYK, _RAW_YCBCR = 0, 5, -1
+# GDAL converts a JPEG 2000's YCbCr only if the colour is subsampled, and calls the rest RGB. This
+# finds the box that declares YCbCr, and then a codestream whose second band is of full width.
+_RAW_YCBCR_HEADER = re.compile(rb"colr\x01\0{5}\x12.*?\xff\x4f\xff\x51.{42}\x01", re.DOTALL)
 
 
 def read_raster(path: Path, file: BinaryIO, driver: str, wanted: Sequence[int] | None) -> Bands:
@@ -44,6 +53,8 @@ def read_raster(path: Path, file: BinaryIO, driver: str, wanted: Sequence[int] |
     orientation = valid_orientation(tags.get(Tag.Orientation))
     if driver == "PNG":
         orientation = read_orientation(open_photograph(file))
+    elif driver == "JP2OpenJPEG" and _RAW_YCBCR_HEADER.search(file.read(2**14)):
+        photometric = _RAW_YCBCR
     with _open_dataset(path, file, driver, raw=photometric == _CMYK) as dataset:
         check_size(dataset.width, dataset.height)
         _check_blocks(tags, dataset.count)
@@ -72,12 +83,10 @@ def _open_dataset(path: Path, file: BinaryIO, driver: str, raw: bool = False) ->
 
     Left to itself, it reads addresses into names and follows a VRT, under any suffix, anywhere.
     """
-    file.seek(0)
-    name = f"/dev/fd/{file.fileno()}"  # This also serves a name that is not UTF-8.
+    name = f"/proc/self/fd/{file.fileno()}"  # This also serves a name that is not UTF-8.
     name = name if os.path.exists(name) else str(path.absolute())
-    settings = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
     try:
-        with rasterio.Env(**settings):
+        with rasterio.Env(**_GDAL_SETTINGS):
             with without_warnings():  # Of a picture that has no place on the Earth.
                 dataset = rasterio.open("GTIFF_RAW:" * raw + name, driver=driver)
             with dataset:
@@ -86,7 +95,9 @@ def _open_dataset(path: Path, file: BinaryIO, driver: str, raw: bool = False) ->
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        said = re.sub(r"^(/dev/fd/)?\d+[:,] ?", "", first_line(cause)).replace(name, path.name)
+        said = re.sub(r"^(/proc/self/fd/)?\d+[:,] ?", "", first_line(cause)).replace(
+            name, path.name
+        )
         raise UserError(f"cannot read the image: {said}") from None
 
 
@@ -95,31 +106,27 @@ def _read_bands(
 ) -> Bands:
     kinds = dict(zip(dataset.indexes, dataset.colorinterp, strict=True))
     data = [band for band in kinds if kinds[band] != ColorInterp.alpha] or [1]
-    # GDAL gives a grey picture of few bits, or with white at zero, a palette too.
-    palette = kinds[1] == ColorInterp.palette and photometric != _MIN_IS_WHITE
-    if palette or (photometric == _CMYK and dataset.count >= 4):
-        chosen = [1] if palette else [1, 2, 3, 4]
-    else:
-        colours = [band for colour in _COLOURS for band in kinds if kinds[band] == colour]
-        chosen = list(wanted or (colours if len(colours) == 3 else data[:3]))
-        check_bands(chosen, dataset.count)
-    stored = dataset.read(chosen).transpose(1, 2, 0)
-    bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 8 * stored.itemsize))
-
-    if palette:
+    colours = [band for colour in _COLOURS for band in kinds if kinds[band] == colour]
+    bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 0))
+    # GDAL gives a grey picture with white at zero a palette too.
+    if kinds[1] == ColorInterp.palette and photometric != _MIN_IS_WHITE:
+        stored = dataset.read(chosen := [1]).transpose(1, 2, 0)
         table = np.array([*dataset.colormap(1).values()], np.uint8)
         bands = pick_bands(table[:, :3].take(stored[..., 0], 0, mode="clip"), wanted)
-    elif len(chosen) == 4:
-        paper = 1 - stored / np.float32(2**bits - 1)
-        bands = pick_bands((255 * paper[..., :3] * paper[..., 3:]).round().astype(np.uint8), wanted)
-    elif stored.dtype.kind == "c":
-        bands = Bands(np.abs(stored), notes=("complex samples shown as their magnitude",))
-    elif bits < 8 and stored.dtype == np.uint8:
-        bands = Bands(np.linspace(0, 255, 2**bits).round().astype(np.uint8)[stored])
+    elif photometric in _CONVERSIONS and len(data) >= _CONVERSIONS[photometric][0]:
+        count, convert = _CONVERSIONS[photometric]
+        stored = dataset.read(chosen := data[:count]).transpose(1, 2, 0)
+        rgb = convert(stored / np.float32(2 ** (bits or 8 * stored.itemsize) - 1))
+        bands = pick_bands((255 * rgb).round().clip(0, 255).astype(np.uint8), wanted)
     else:
-        bands = Bands(stored)
+        chosen = list(wanted or (colours if len(colours) == 3 else data[:3]))
+        check_bands(chosen, dataset.count)
+        bands = Bands(stored := dataset.read(chosen).transpose(1, 2, 0))
+        if stored.dtype.kind == "c":
+            bands = Bands(np.abs(stored), notes=("complex samples shown as their magnitude",))
+        elif 0 < bits < 8 and not bands.deep:
+            bands = Bands(np.linspace(0, 255, 2**bits).round().astype(np.uint8)[stored])
     bands.inverted = photometric == _MIN_IS_WHITE
-    bands.notes += note_unused([band for band in data if band not in chosen], dataset.count)
 
     if (no_data := dataset.nodata if no_data is None else no_data) is not None:
         with np.errstate(over="ignore"):
@@ -129,12 +136,25 @@ def _read_bands(
     flags = dataset.mask_flag_enums[chosen[0] - 1]
     if MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags:
         bands.leave_out(dataset.read_masks(chosen[0])[..., None] == 0)
-    for band in kinds.keys() - {*data, *chosen}:
-        bands.leave_out_transparent(alpha := dataset.read(band))
-        # GDAL calls any fourth band of bytes alpha, near infrared too.
-        if ((alpha > 0) & (alpha < alpha.max())).any():
-            bands.notes += (f"band {band} of {dataset.count} unused but as a mask",)
+    unused = [band for band in kinds if band not in chosen]
+    for band in [band for band in unused if band not in data]:
+        if bands.leave_out_transparent(dataset.read(band)):
+            unused.remove(band)
+            bands.notes += (f"band {band} of {dataset.count} used only as a mask",)
+    bands.notes += note_unused(unused, dataset.count)
     return bands
+
+
+def _from_cmyk(inks: np.ndarray) -> np.ndarray:
+    return (1 - inks[..., :3]) * (1 - inks[..., 3:])
+
+
+def _from_ycbcr(values: np.ndarray) -> np.ndarray:
+    return cv2.cvtColor(values.take([0, 2, 1], 2), cv2.COLOR_YCrCb2RGB)
+
+
+# Colour spaces that GDAL hands over as they are stored: their bands, and the way to RGB in 0..1.
+_CONVERSIONS = {_CMYK: (4, _from_cmyk), _RAW_YCBCR: (3, _from_ycbcr)}
 
 
 def _sidecar_no_data(path: Path) -> float | None:

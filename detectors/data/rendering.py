@@ -75,10 +75,15 @@ class Bands:
         if where.any():
             self.missing = where if self.missing is None else self.missing | where
 
-    def leave_out_transparent(self, alpha: np.ndarray) -> None:
-        # Some writers pad each pixel with a zero, and call that alpha.
-        if alpha.any():
+    def leave_out_transparent(self, alpha: np.ndarray) -> bool:
+        """Says whether the band is a mask: one that is opaque in most places that it shows.
+
+        Writers call any fourth band alpha, be it near infrared or padding.
+        """
+        shown, opaque = np.count_nonzero(alpha), np.count_nonzero(alpha == alpha.max())
+        if is_mask := bool(0 < shown < 2 * opaque and alpha.max() > 0):
             self.leave_out(alpha[..., None] == 0)
+        return is_mask
 
 
 def check_size(width: int, height: int) -> None:

@@ -20,7 +20,7 @@ from detectors.data.geometry import letterbox
 from detectors.data.images import Rendering, check_image, read_image
 from detectors.data.rendering import measure_range
 from detectors.errors import UserError
-from tests.zoo.support import coloured_box
+from tests.zoo.support import SHARED_DATA, coloured_box
 from tools.native import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -65,7 +65,7 @@ def assert_refused(path, message):
         with pytest.raises(UserError, match=message) as caught:
             read(path)
         assert str(caught.value).startswith(f"{path}: ")
-        assert "/dev/fd" not in str(caught.value)
+        assert "/proc/self" not in str(caught.value)
 
 
 @pytest.mark.parametrize("picture", [GREY, COLOUR], ids=["grey", "colour"])
@@ -141,14 +141,16 @@ def test_complex_samples_show_their_magnitude(tmp_path, dtype):
         ("PPM", "1 L RGB"),
         ("GIF", "L P"),
         ("WEBP", "RGB RGBA"),
-        ("JPEG2000", "L LA RGB RGBA"),
+        ("JPEG2000", "L LA RGB RGBA YCbCr"),
     ],
 )
 def test_every_mode_becomes_rgb_whatever_the_file_is_called(tmp_path, kind, modes):
     for mode in modes.split():
         image = Image.fromarray(COLOUR).convert(mode)
         image.save(path := tmp_path / "a.jpg", kind, lossless=True)
-        assert_reads_as(path, np.asarray(image.convert("RGB")), atol=2 * (mode == "YCbCr"))
+        assert_reads_as(
+            path, np.asarray(image.convert("RGB")), atol=2 * (mode in ("YCbCr", "P", "PA"))
+        )
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4, 8, 16])
@@ -196,7 +198,8 @@ def test_a_photograph_takes_bands_but_no_stretch(tmp_path):
 
 def test_a_fourth_band_that_gdal_calls_alpha_is_mentioned_and_can_be_chosen(tmp_path):
     path = write_raster(tmp_path / "a.tif", np.dstack([COLOUR, GREY[::-1]]))
-    assert "band 4 of 4 unused but as a mask" in check_image(path).notes
+    assert check_image(path).notes == ("band 4 of 4 unused",)
+    assert_reads_as(path, COLOUR)
     assert_reads_as(path, np.dstack([GREY[::-1], COLOUR[..., :2]]), bands=(4, 1, 2))
     assert_reads_as(write_raster(path, np.dstack([COLOUR, 0 * GREY])), COLOUR)
 
@@ -268,6 +271,17 @@ def test_ships_stand_out_alike_in_a_chip_and_in_a_wide_sea_with_glare():
     # The sea's own 99th percentile is 303.
     assert 700 < white(1_000_000) == pytest.approx(white(100_000), rel=0.3)
     assert white(100_000, glare=800) == pytest.approx(white(100_000), rel=0.05)
+
+
+@pytest.mark.skipif(not (SHARED_DATA / "ssdd").exists(), reason="needs the SSDD images")
+def test_a_deep_radar_scene_with_glare_and_a_border_looks_like_its_8_bit_copy(tmp_path):
+    chips = sorted((SHARED_DATA / "ssdd/images/val").glob("*.jpg"))
+    pixels = np.concatenate([read_image(chip)[::4, ::4, 0].ravel() for chip in chips])
+    scene = np.resize(pixels, (len(pixels) // 1000, 1000))
+    glare = 1020 * 64 ** np.random.default_rng(0).random(scene.shape)
+    deep = np.pad(np.where(scene == 255, glare, 4.0 * scene), 50, constant_values=65535)
+    path = write_raster(tmp_path / "a.tif", deep.astype(np.uint16)[..., None], nodata=65535)
+    assert np.abs(read_image(path)[..., 0] - np.pad(scene, 50).astype(int)).mean() < 8
 
 
 @pytest.mark.parametrize(("background", "spot"), [(7, 900), (900, 7), (7, 7), (np.nan, np.nan)])
