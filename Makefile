@@ -55,7 +55,7 @@ gpu-check:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --group dev -r detectors/requirements.txt
-	$(BIN)/python -m pip install --no-deps --group yolox
+	$(BIN)/python -m pip install --no-deps --group peers
 	$(BIN)/python -c "import os, pathlib, site; pathlib.Path(site.getsitepackages()[0], 'fracconv.pth').write_text(os.getcwd())"
 	touch $@
 

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tools.native import ROOT
-from tools.toolchain import Missing, find_cuda
+from tools.toolchain import Missing
 
 UV = [sys.executable, "-m", "uv"]
 PROBE = Path(__file__).with_name("install_probe.py")
@@ -64,8 +65,9 @@ class Environment:
     def uv_install(self, *arguments: object, **variables: str) -> None:
         self.run(*UV, "pip", "install", "--python", self.python, *arguments, **variables)
 
-    def pip_install(self, what: object) -> None:
-        self.run(self.python, "-m", "pip", "install", what)
+    def pip_install(self, what: object, **variables: str) -> str:
+        result = self.run(self.python, "-m", "pip", "install", "--verbose", what, **variables)
+        return result.stdout + result.stderr
 
     def clone(self) -> Path:
         self.run("git", "clone", ROOT, "clone")
@@ -90,10 +92,7 @@ class Routes:
 
     def __init__(self, scratch: Path, cpu_torch: str | None) -> None:
         self.scratch, self.cpu_torch = scratch, cpu_torch
-        try:
-            self.has_nvcc = bool(find_cuda())
-        except Missing:
-            self.has_nvcc = False
+        self.has_nvcc = sys.platform == "linux"  # If only from NVIDIA's wheels.
 
     def pip(self, folder: Path) -> str:
         home = Environment(folder)
@@ -130,8 +129,20 @@ class Routes:
         )
         return home.probe("native")
 
-    def no_nvcc(self, folder: Path) -> str:
-        return self._cpu_only(Environment(folder))
+    def no_toolkit(self, folder: Path) -> str:
+        if not self.has_nvcc:
+            raise Missing("NVIDIA's wheels are used on Linux only")
+        home = Environment(folder)
+        log = home.pip_install(home.clone(), **_without_toolkit(folder / "programs"))
+        if not re.search(r"building for .* with \S+/nvidia/cu\d+/bin/nvcc", log):
+            raise Failed(f"the wheels' nvcc was not used:\n{log[-3000:]}")
+        home.run(home.python, "-c", "import torch, fracconv._cuda")
+        return f"{home.probe('native', cuda=True)}; NVIDIA's wheels built the CUDA module"
+
+    def unusable_architectures(self, folder: Path) -> str:
+        home = Environment(folder)
+        home.uv_install(home.clone(), TORCH_CUDA_ARCH_LIST="7.0")
+        return home.probe("native", cuda=False)
 
     def clang(self, folder: Path) -> str:
         return self._cpu_only(Environment(folder), CXX=_program("clang++"))
@@ -180,6 +191,17 @@ class Routes:
         if missing := set(run("git", "ls-files", "csrc", cwd=source).stdout.split()) - packed:
             raise Failed(f"the sdist lacks {sorted(missing)}")
         return next(source.glob("dist/*.whl"))
+
+
+def _without_toolkit(folder: Path) -> dict[str, str]:
+    """Variables under which every program on the path is found, except nvcc."""
+    folder.mkdir()
+    for entry in reversed(os.get_exec_path()):
+        for program in Path(entry).absolute().glob("*"):
+            if program.name != "nvcc":
+                (folder / program.name).unlink(missing_ok=True)
+                (folder / program.name).symlink_to(program)
+    return {"PATH": str(folder), "CUDA_HOME": str(folder)}
 
 
 def _program(name: str) -> str:

@@ -164,6 +164,7 @@ def build_cuda(
     cxx: list[str], cuda: Cuda, folder: Path, package: Path, strict: bool = False
 ) -> Path:
     architectures = cuda.architectures()
+    print(f"fracconv: building for {' '.join(architectures)} with {cuda.nvcc}", flush=True)
     library = Library(folder / "cuda", cxx, STRICT if strict else [])
     library.add_bindings(
         [*bindings(cuda=True), CSRC / "common/cuda/module.cpp"],

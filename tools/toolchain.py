@@ -118,10 +118,10 @@ class Cuda:
 
 
 def find_cuda() -> Cuda:
-    """The first nvcc that works: CUDA_HOME's, the path's, the usual toolkit's, or a wheel's."""
+    """The first that works: a toolkit's, which CUDA_HOME can name, or that of NVIDIA's wheels."""
     home = os.environ.get("CUDA_HOME")
     wheels = [nvcc for entry in sys.path for nvcc in Path(entry).glob("nvidia/cu*/bin/nvcc")]
-    candidates = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", SYSTEM_NVCC, *wheels]
+    candidates = [f"{home}/bin/nvcc", "nvcc", *wheels] if home else ["nvcc", SYSTEM_NVCC, *wheels]
     problems: list[str] = []
     for nvcc in dict.fromkeys(filter(None, (shutil.which(str(one)) for one in candidates))):
         cuda = Cuda(os.path.abspath(nvcc))

@@ -1,5 +1,4 @@
-// Kernels small enough for their costs and results to be worked out by hand. Each runs one warp a
-// block, and lane n starts `step` * n elements into its block's memory.
+// Kernels small enough for their costs and results to be worked out by hand. A block is one warp.
 #include <cuda_runtime.h>
 
 #include <map>
@@ -21,6 +20,10 @@ __device__ __forceinline__ T* shared() {
 
 __global__ void increment(int* memory, int step) {
   ++memory[(blockIdx.x * kWarp + threadIdx.x) * step];
+}
+
+__global__ void every_other_block(int* memory, int step) {
+  if (blockIdx.x % 2) memory[threadIdx.x * step] = 1;
 }
 
 // Both loads of a lane hit the sectors of its neighbour's.
@@ -65,10 +68,15 @@ __global__ void shuffle(int* memory, int step) {
 
 void run_example(const std::string& name, uintptr_t memory, int blocks, int step) {
   const std::map<std::string, void (*)(int*, int)> kernels = {
-      {"increment", increment},    {"add_neighbours", add_neighbours},
-      {"read_4", read_shared<1>},  {"read_8", read_shared<2>},
-      {"read_16", read_shared<4>}, {"half_the_lanes", half_the_lanes},
-      {"copy_twice", copy_twice},  {"shuffle", shuffle}};
+      {"increment", increment},
+      {"every_other_block", every_other_block},
+      {"add_neighbours", add_neighbours},
+      {"read_4", read_shared<1>},
+      {"read_8", read_shared<2>},
+      {"read_16", read_shared<4>},
+      {"half_the_lanes", half_the_lanes},
+      {"copy_twice", copy_twice},
+      {"shuffle", shuffle}};
   const cudaLaunchConfig_t config = {dim3(blocks), dim3(kWarp), kSharedBytes,
                                      emulator::current_stream};
   cudaLaunchKernelEx(&config, kernels.at(name), reinterpret_cast<int*>(memory), step);

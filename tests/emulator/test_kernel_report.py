@@ -73,6 +73,11 @@ def test_a_sample_of_blocks_stands_for_the_grid():
     assert ran.max() > 750
 
 
+def test_blocks_that_differ_get_a_larger_sample():
+    counts, _ = counts_of("every_other_block", 1, blocks=1000, accesses=100)
+    assert counts["block_sectors"] == pytest.approx(500 * 4, rel=0.05)
+
+
 def test_torchs_ops_count_as_launches_but_views_do_not():
     x, weight = torch.empty(4, 8, 64, 64), torch.empty(16, 8, 1, 1)
     with emulator.attached("emulated", traced=True) as gpu, recorded(gpu, 1) as launches:

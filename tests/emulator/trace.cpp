@@ -35,6 +35,7 @@ struct Site {
 
 bool on = false, in_lane = false;
 int64_t wanted_accesses, accesses;
+std::vector<int64_t> accesses_of_cluster;
 std::vector<Launch> finished;
 std::unordered_map<uintptr_t, Site> sites;  // By code address and kind.
 std::vector<std::pair<Kind, Site*>> visited;
@@ -141,7 +142,7 @@ void begin_launch(const cudaLaunchConfig_t& config, void* kernel, std::vector<ch
   if (!on) return;
   shared_memories = std::move(shared), shared_bytes = config.dynamicSmemBytes;
   host_stack = static_cast<const char*>(stack), accesses = 0;
-  sites.clear(), visited.clear();
+  sites.clear(), visited.clear(), accesses_of_cluster.clear();
   sectors_of_block.assign(shared_memories.size(), {});
   finished.push_back({{"symbol", static_cast<char*>(kernel) - &__ehdr_start},
                       {"blocks", config.gridDim.x},
@@ -158,10 +159,18 @@ int64_t sampled(int64_t turn, int64_t clusters) {
   return (turn + 1) * step % clusters;
 }
 
-bool has_enough() { return on && accesses >= wanted_accesses; }
+// Blocks that differ, as when some hold the remainder of a map, need a larger sample.
+bool has_enough() {
+  if (!on || accesses_of_cluster.empty()) return false;
+  const auto [least, most] = std::ranges::minmax(accesses_of_cluster);
+  const bool alike = accesses_of_cluster.size() >= 3 && least >= 0.9 * most;
+  return accesses / (alike ? 1 : 12) >= wanted_accesses;
+}
 
 void end_cluster() {
   if (!on) return;
+  accesses_of_cluster.push_back(
+      accesses - std::reduce(accesses_of_cluster.begin(), accesses_of_cluster.end()));
   for (auto& sectors : sectors_of_block) {
     finished.back()["block_sectors"] += keep_distinct(sectors);
     finished.back()["sampled_blocks"] += 1;

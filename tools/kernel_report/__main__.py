@@ -19,7 +19,7 @@ from tools.native import ROOT
 
 HEADINGS = [name.replace("_", " ") for name in Cost._fields]
 # Of each launch, blocks run until they have made this many accesses.
-SAMPLE = 20_000
+SAMPLE = 15_000
 # By op and pass, then by case, then by card.
 Report = dict[tuple[str, str], dict[str, dict[str, Pass]]]
 
