@@ -1,4 +1,4 @@
-"""python -m benchmarks [conv|simam|assign|zoo|sweep] [--device D] [--quick]"""
+"""python -m benchmarks [SUITE|sweep] [--device D] [--quick]"""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from benchmarks import assign, conv, harness, records, report, simam, sweep, zoo
 from benchmarks.tables import RESULTS
 
 OPS = {"conv": conv.cases, "simam": simam.cases, "assign": assign.cases}
-SUITES = {**OPS, "zoo": zoo.cases}
+SUITES = {**OPS, "depthwise": conv.depthwise_cases, "zoo": zoo.cases}
 DTYPES = ("float32", "bfloat16", "float16")
 # Holds every library to AVX2. They read these as they load.
 AVX2 = dict.fromkeys(("FRACCONV_CPU_ISA", "ATEN_CPU_CAPABILITY"), "avx2")

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import deform_conv2d
 
+from benchmarks.harness import Results, close_to
 from fracconv.fallback.sampling import side_by_side
 
 Convolution = Callable[..., Tensor]
@@ -47,7 +48,9 @@ class Axis:
         return self.taps if self.dilation else 2 * self.radius + 1
 
     def tent(self, field: Tensor) -> Tensor:
-        positions = field.new_tensor(self.shares)[:, None] * (field - 1)
+        # The shares, made on the device: a CUDA graph cannot hold a copy from the host.
+        shares = torch.linspace(-0.5, 0.5, self.taps, dtype=field.dtype, device=field.device)
+        positions = shares[:, None] * (field - 1)
         pixels = torch.arange(-self.radius, self.radius + 1, device=field.device)
         return (1 - (positions - pixels).abs()).clamp(min=0)
 
@@ -193,3 +196,11 @@ def learnable_spacings(axes: tuple[Axis, Axis], like: Tensor) -> Convolution:
         return _conv2d(input, kernel, strides, (y.radius, x.radius), 1, groups)
 
     return convolve
+
+
+def gradients_agree(tolerance: float, ours: Results, theirs: Results) -> bool:
+    """A field's gradient is a cancelling sum, whose terms are as large as the weight's gradient."""
+    fields = zip(ours[3:], theirs[3:], strict=True)
+    return close_to(tolerance)(ours[:3], theirs[:3]) and all(
+        (a - b).norm() <= 5 * tolerance * (b.norm() + ours[2].float().norm()) for a, b in fields
+    )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks import conv_peers
 from benchmarks.conv_peers import Axis, Convolution
 from benchmarks.draws import LAYOUTS, channel_count, log_uniform, map_size
-from benchmarks.harness import BEST, FALLBACK, OURS, Case, Contender, Results, close_to, passes
+from benchmarks.harness import BEST, FALLBACK, OURS, Case, Contender, close_to, passes
 from fracconv import FracConv2d, frac_conv2d
 from fracconv.fallback import conv as fallback
 
@@ -166,7 +166,7 @@ def draw_cases(
                 Contender(name, passes(run, inputs, upstream), None if name in _APART else BEST)
                 for name, run in routes.items()
             ],
-            partial(_agree, tolerance),
+            partial(conv_peers.gradients_agree, tolerance),
             products * work,
             "TFLOP/s",
             tuple(tags),
@@ -176,14 +176,6 @@ def draw_cases(
 
 
 _APART = (OURS, FALLBACK, "deform_conv2d", "dcls")
-
-
-def _agree(tolerance: float, ours: Results, theirs: Results) -> bool:
-    """A field's gradient is a cancelling sum, whose terms are as large as the weight's gradient."""
-    fields = zip(ours[3:], theirs[3:], strict=True)
-    return close_to(tolerance)(ours[:3], theirs[:3]) and all(
-        (a - b).norm() <= 5 * tolerance * (b.norm() + ours[2].float().norm()) for a, b in fields
-    )
 
 
 def tiny_calls(device: torch.device) -> Iterator[Case]:

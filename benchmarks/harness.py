@@ -108,6 +108,15 @@ def passes(
     return both
 
 
+def copy_of(x: Tensor, grad: Tensor | None) -> tuple[Contender, float]:
+    """The least that an op on `x` can move, and how many GB that is.
+
+    Forward, x comes in and y goes out. Backward, x and dy come in and dx goes out.
+    """
+    run = (lambda: [x.clone()]) if grad is None else (lambda: [x.clone(), x + grad])
+    return Contender("copy", run, yardstick=True), (2 if grad is None else 5) * x.nbytes / 1e9
+
+
 def check(case: Case, trusted: Collection[str] | None = None) -> list[str]:
     """Raises if a contender's results differ from ours. One outside `trusted` is only returned."""
     ours, wrong = case.contenders[0].run(), []

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.draws import HALVES, LAYOUTS, channel_count, log_uniform, map_size
-from benchmarks.harness import BEST, FALLBACK, OURS, Case, Contender, close_to, passes
+from benchmarks.harness import BEST, FALLBACK, OURS, Case, Contender, close_to, copy_of, passes
 from fracconv import SimAM, simam
 from fracconv.fallback import simam as fallback
 
-PLANES = [(512, 26), (256, 52), (1024, 13)]
+PLANES = [(512, 20), (256, 40), (128, 80), (64, 160), (1024, 13)]
 Attention = Callable[[Tensor], Tensor]
 
 
@@ -23,7 +23,7 @@ def formula(x: Tensor) -> Tensor:
 
 
 def cases(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[Case]:
-    batch = 64 if device.type == "cuda" else 8
+    batch = 32 if device.type == "cuda" else 8
     for channels, side in PLANES[:1] if quick else PLANES:
         for layout in LAYOUTS:
             # Compiling takes several seconds a shape.
@@ -71,18 +71,14 @@ def _cases(
         torch.randn(shape, device=device, dtype=dtype).to(memory_format=LAYOUTS[layout])
         for _ in range(2)
     )
-    # The least that each pass can move: x in and y out; then x and dy in, and dx out.
-    limits = (
-        ("forward", None, 2, lambda: [x.clone()]),
-        ("forward + backward", grad, 5, lambda: [x.clone(), x + grad]),
-    )
-    for mode, upstream, tensors, copy in limits:
+    for mode, upstream in (("forward", None), ("forward + backward", grad)):
+        copy, work = copy_of(x, upstream)
         contenders = [
             Contender(name, passes(function, [x], upstream))
             for name, function in ({OURS: ours} | peers).items()
         ]
-        contenders.append(Contender("copy", copy, yardstick=True))
+        contenders.append(copy)
         agree = close_to(2e-2 if dtype in HALVES else 1e-5)
-        label, work = f"{' x '.join(map(str, shape))}, {layout}", tensors * x.nbytes / 1e9
+        label = f"{' x '.join(map(str, shape))}, {layout}"
         tags = ("large",) if upstream is None and x.nbytes > 4e6 else ()
         yield Case("simam", label, mode, contenders, agree, work, "GB/s", tags)

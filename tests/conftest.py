@@ -30,6 +30,7 @@ BACKENDS += ["cuda"] if torch.cuda.is_available() else []
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default="", help="prefixes, such as cuda or cpu,emulated")
+    parser.addoption("--first", type=int, help="run only this many of the chosen tests")
     parser.addoption("--no-cudnn", action="store_true", help="use torch's own GPU convolution")
 
 
@@ -73,6 +74,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend_name", names)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """With --backends, only the tests on those backends remain."""
     if option := config.getoption("--backends"):
@@ -83,6 +85,7 @@ def pytest_collection_modifyitems(config, items):
             if hasattr(item, "callspec")
             and str(item.callspec.params.get("backend_name")).startswith(prefixes)
         ]
+    items[:] = items[: config.getoption("--first")]
 
 
 @contextlib.contextmanager

@@ -16,16 +16,13 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def small_cases(monkeypatch):
-    monkeypatch.setattr(
-        conv,
-        "SHAPES",
-        [(1, 1, 8, 14, (2.375, 6.5), layout) for layout in (conv.LAST, conv.CONTIGUOUS)],
-    )
+    shapes = [conv.Shape(1, 1, 8, 14, (2.375, 6.5), *rest) for rest in (["NHWC"], ["NCHW", True])]
+    monkeypatch.setattr(conv, "DENSE", shapes)
+    monkeypatch.setattr(conv, "DEPTHWISE", shapes)
     monkeypatch.setattr(simam, "PLANES", [(4, 5)])
     monkeypatch.setattr(assign, "SHAPES", [(1, 1, 3, 2, (32,))])
-    return [
-        case for op in (conv, simam, assign) for case in op.cases(CPU, torch.float32, quick=True)
-    ]
+    suites = conv.cases, simam.cases, assign.cases, conv.depthwise_cases
+    return [case for suite in suites for case in suite(CPU, torch.float32, quick=True)]
 
 
 def test_every_peer_agrees_and_the_reports_are_written(small_cases, tmp_path):
@@ -37,9 +34,13 @@ def test_every_peer_agrees_and_the_reports_are_written(small_cases, tmp_path):
     records.save(tmp_path / "results.json", {"cases": report.as_rows(results)})
     report.save_plot(report.ratios_by_row(results), facts, tmp_path / "results.png")
     saved = json.loads((tmp_path / "results.json").read_text())["cases"]
-    assert [row["op"] for row in saved] == ["conv"] * 4 + ["simam"] * 4 + ["assign"]
+    assert [row["op"] for row in saved] == ["conv"] * 4 + ["simam"] * 4 + ["assign"] + [
+        "depthwise"
+    ] * 4
     assert list(saved[0]["speedups"]) == ["best PyTorch", "deform_conv2d", "plain 3 x 3"]
-    assert console.export_text().count("geometric mean") == 5
+    assert console.export_text().count("geometric mean") == 7
+    captured = [one.name for one in small_cases[0].contenders if one.capturable]
+    assert "deform_conv2d" not in captured
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -135,7 +135,7 @@ class Routes:
         home = Environment(folder)
         log = home.pip_install(home.clone(), **_without_toolkit(folder / "programs"))
         if not re.search(r"building for .* with \S+/nvidia/cu\d+/bin/nvcc", log):
-            raise Failed(f"the wheels' nvcc was not used:\n{log[-3000:]}")
+            raise Failed(f"the wheels' nvcc was not used: {re.findall('fracconv: .*', log)}")
         home.run(home.python, "-c", "import torch, fracconv._cuda")
         return f"{home.probe('native', cuda=True)}; NVIDIA's wheels built the CUDA module"
 

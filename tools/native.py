@@ -142,12 +142,14 @@ def architectures_of(source: Path, wanted: list[str]) -> list[str]:
     return [name for name in wanted if int(name.split("_")[1]) >= oldest] or [f"compute_{oldest}"]
 
 
-def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] = ()) -> Path:
+def cpu_library(
+    cxx: list[str], folder: Path, flags: Sequence[str], instruction_sets: dict[str, list[str]]
+) -> Library:
     library = Library(folder / "cpu", cxx, list(flags))
     sources = sorted(CSRC.glob("*/cpu/*.cpp"))
     kernels = [source for source in sources if "FRACCONV_ISA" in source.read_text("utf-8")]
     library.add_bindings([*bindings(cuda=False), *(one for one in sources if one not in kernels)])
-    for name, enable in INSTRUCTION_SETS.items():
+    for name, enable in instruction_sets.items():
         for source in kernels:
             op = source.parts[-3]
             # Neither flag reorders arithmetic: they allow fused multiply-adds and vector roots.
@@ -157,7 +159,11 @@ def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] 
             library.add_cxx(
                 [source], [*maths, *tuning, f"-DFRACCONV_ISA={name}", *enable], f".{name}"
             )
-    return library.link(package / f"_cpu{SUFFIX}")
+    return library
+
+
+def build_cpu(cxx: list[str], folder: Path, package: Path, flags: Sequence[str] = ()) -> Path:
+    return cpu_library(cxx, folder, flags, INSTRUCTION_SETS).link(package / f"_cpu{SUFFIX}")
 
 
 def build_cuda(

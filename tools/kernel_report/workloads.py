@@ -9,12 +9,20 @@ from torch import Tensor
 
 import fracconv
 from benchmarks.draws import LAYOUTS
-from benchmarks.scenes import make_scene
+from benchmarks.scenes import as_aligned, make_scene
 
 BATCH, FIELD = 16, (2.375, 10.75)
 CHANNELS = {20: 256, 40: 256, 80: 128, 160: 64}  # For each side of a map.
 DTYPES = ("float32", "bfloat16")
-OPS = ("simam", "depthwise", "depthwise-learned", "dense", "dense-learned", "assign")
+OPS = (
+    "simam",
+    "depthwise",
+    "depthwise-learned",
+    "dense",
+    "dense-learned",
+    "assign",
+    "task-aligned",
+)
 
 
 class Workload(NamedTuple):
@@ -36,8 +44,8 @@ def workloads(
     field: tuple[float, float] = FIELD,
 ) -> Iterator[Workload]:
     for dtype in dtypes:
-        if op == "assign":
-            yield _assignment(dtype)
+        if op in ("assign", "task-aligned"):
+            yield _assignment(op, dtype)
         else:
             yield from (_on_map(op, dtype, one, side, field) for one in layouts for side in sides)
 
@@ -64,7 +72,8 @@ def _convolve(
     return fracconv.frac_conv2d(x, weight, field=fixed if field is None else field, groups=groups)
 
 
-def _assignment(dtype: str) -> Workload:
+def _assignment(op: str, dtype: str) -> Workload:
     scene = make_scene(1, 10, 80, dtype=getattr(torch, dtype))
-    function, predictions = fracconv.dynamic_k_assign, len(scene.points)
-    return Workload("assign", dtype, "10 boxes", function, list(scene), predictions, True)
+    function = fracconv.dynamic_k_assign if op == "assign" else fracconv.task_aligned_assign
+    inputs = list(scene if op == "assign" else as_aligned(scene))
+    return Workload(op, dtype, "10 boxes", function, inputs, len(scene.points), follows_data=True)
