@@ -173,21 +173,29 @@ def _make_it_find_boxes(model: "OneStageDetector", images: Tensor) -> None:
 def loader_speeds(
     samples: Sequence["Sample"], workers: int, image_size: int = 640, batch_size: int = 16
 ) -> dict[str, float]:
-    """Mosaics a second, from the files to tensors, each figure over a whole epoch."""
+    """Mosaics a second, from the files to tensors, each over as many as there are files."""
     from detectors.data.batches import Batches
     from detectors.recipes import Augmentation
     from detectors.support.hardware import spare_memory
 
-    only_mosaics = Augmentation(whole_pictures=0)
-    uncached = Batches(samples, image_size, batch_size, only_mosaics, 0, workers)
-    cached = dataclasses.replace(uncached, cache_bytes=spare_memory())
+    small = Batches(samples, image_size, batch_size, Augmentation(whole_pictures=0), 0, workers)
+    # Each file eight times over stands for a set that outgrows the cache. Its start is left out.
+    large = dataclasses.replace(small, samples=list(samples) * 8)
+    runs: list[tuple[Batches, int, list[str | None]]] = [
+        (small, spare_memory(), ["first epoch", "later epoch"]),
+        (large, spare_memory(), [None, "larger than the cache"]),
+        (small, 0, ["no cache"]),
+    ]
     speeds = {}
-    for batches, epochs in ((cached, ["first epoch", "later epoch"]), (uncached, ["no cache"])):
+    for batches, cache_bytes, labels in runs:
         began = time.perf_counter()
-        with batches.stream(0, lambda _: True) as stream:
-            for epoch in epochs:
-                count = sum(len(batch.pixels) for batch in itertools.islice(stream, len(batches)))
-                speeds[epoch] = count / (time.perf_counter() - began)
+        with dataclasses.replace(batches, cache_bytes=cache_bytes).stream(
+            0, lambda _: True
+        ) as stream:
+            for label in labels:
+                count = sum(len(batch.pixels) for batch in itertools.islice(stream, len(small)))
+                if label:
+                    speeds[label] = count / (time.perf_counter() - began)
                 began = time.perf_counter()
     return speeds
 

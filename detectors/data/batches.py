@@ -25,6 +25,9 @@ from detectors.support.threads import map_in_threads
 
 # How many more pictures are drawn for each mosaic. A batch's mosaics share them.
 _FILLERS = 3
+# In a larger data set they are drawn from this many pictures, the latest in the training order. So
+# a cache of about that size is enough to decode each file once an epoch.
+_POOL = 1024
 
 
 class Batch(NamedTuple):
@@ -43,8 +46,9 @@ class Batch(NamedTuple):
 class _Job(NamedTuple):
     epoch: int
     step: int  # Within the epoch.
-    indexes: list[int]
-    mosaic: bool
+    # Both are rows of (a picture's slot in the cache, its index in the data set).
+    own: np.ndarray
+    pool: np.ndarray | None  # What fillers are drawn from, if there are to be mosaics.
 
 
 _Targets = tuple[np.ndarray, np.ndarray, list[int]]
@@ -61,7 +65,7 @@ class Batches:
     rank: int = 0
     processes: int = 1
     rendering: Rendering = AUTOMATIC
-    cache_bytes: int = 0  # The most memory that decoded pictures may keep.
+    cache_bytes: int = 0  # The most memory that decoded pictures may keep. It changes no batch.
     pinned: bool = False
 
     def __len__(self) -> int:
@@ -77,11 +81,14 @@ class Batches:
         `wants_mosaic` is asked a little ahead, with the number of batches before this one.
         """
         cv2.setNumThreads(0)  # The workers are parallel already, and OpenCV's threads do not fork.
-        workers, side = max(self.workers, 1), self.image_size
-        # Twice the room, since two workers may both keep a picture.
-        room = 2 * sum(3 * one.width * one.height for one in self.samples)
-        cache = PictureCache(len(self.samples), min(room, self.cache_bytes), workers)
-        own_share = len(range(self.rank, self.batch_size, self.processes))
+        share, side = len(range(self.rank, self.batch_size, self.processes)), self.image_size
+        ahead = self.workers + min(self.workers, 4)
+        # A slot comes round again only when no batch that is under way can want its picture.
+        ring = max(_POOL, share) + ahead * share
+        slot_bytes = max(map(self._most_bytes, self.samples))
+        slots = self.cache_bytes // slot_bytes
+        keeps_all = len(self.samples) <= max(slots, ring)
+        cache = PictureCache(min(slots, len(self.samples) if keeps_all else ring), slot_bytes)
         idle: queue.SimpleQueue[tuple[np.ndarray, Callable[[_Job], _Targets]]] = queue.SimpleQueue()
 
         def fetch(job: _Job) -> Batch:
@@ -93,24 +100,38 @@ class Batches:
                 idle.put(worker)
 
         with contextlib.ExitStack() as stack:
-            for number in range(workers):
-                canvas = shared_zeros((own_share, side, side, 3))
-                draw = functools.partial(self._draw, canvas, cache, number)
-                idle.put(
-                    (canvas, stack.enter_context(in_own_process(draw)) if self.workers else draw)
-                )
+            for _ in range(max(self.workers, 1)):
+                canvas = shared_zeros((share, side, side, 3))
+                draw = functools.partial(self._draw, canvas, cache)
+                call = stack.enter_context(in_own_process(draw)) if self.workers else draw
+                idle.put((canvas, call))
             # These threads only wait for a worker, and copy what it drew.
-            jobs = self._jobs(first_epoch, wants_mosaic)
-            with contextlib.closing(map_in_threads(fetch, jobs, self.workers)) as batches:
+            jobs = self._jobs(first_epoch, wants_mosaic, None if keeps_all else ring)
+            with contextlib.closing(map_in_threads(fetch, jobs, self.workers, ahead)) as batches:
                 yield batches
 
-    def _jobs(self, first_epoch: int, wants_mosaic: Callable[[int], bool]) -> Iterator[_Job]:
+    def _order(self, epoch: int) -> np.ndarray:
+        """This process's pictures. The last batch is filled up from the epoch's start."""
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.samples))
+        rows = np.resize(order, (len(self), self.batch_size))
+        return rows[:, self.rank :: self.processes].ravel()
+
+    def _jobs(
+        self, first_epoch: int, wants_mosaic: Callable[[int], bool], ring: int | None
+    ) -> Iterator[_Job]:
+        """A picture's slot is its index, or with `ring` its place in the run, modulo that."""
+        everything = np.arange(len(self.samples)).repeat(2).reshape(-1, 2)
         for epoch in itertools.count(first_epoch):
-            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.samples))
-            # The last batch is filled up from the epoch's start.
-            rows = np.resize(order, (len(self), self.batch_size))[:, self.rank :: self.processes]
-            for step, row in enumerate(rows):
-                yield _Job(epoch, step, row.tolist(), wants_mosaic(epoch * len(self) + step))
+            order = self._order(epoch)
+            share, before = len(order) // len(self), self._order(max(epoch - 1, 0))[-_POOL:]
+            indexes = np.concatenate([before, order])
+            places = epoch * len(order) + np.arange(-len(before), len(order))
+            rows = np.column_stack([places % ring if ring else indexes, indexes])
+            for step in range(len(self)):
+                so_far = rows[: len(before) + (step + 1) * share]
+                pool = everything if len(self.samples) <= _POOL else so_far[-_POOL:]
+                mosaic = wants_mosaic(epoch * len(self) + step)
+                yield _Job(epoch, step, so_far[-share:], pool if mosaic else None)
 
     def _copy(self, array: np.ndarray) -> Tensor:
         source = torch.from_numpy(array)
@@ -118,24 +139,31 @@ class Batches:
         tensor.numpy()[:] = array  # torch's own copy would take the training loop's threads.
         return tensor
 
-    def _draw(self, canvas: np.ndarray, cache: PictureCache, worker: int, job: _Job) -> _Targets:
+    def _draw(self, canvas: np.ndarray, cache: PictureCache, job: _Job) -> _Targets:
         random = np.random.default_rng([self.seed, job.epoch, job.step + 1, self.rank])
-        drawn = random.integers(len(self.samples), size=_FILLERS * len(job.indexes) * job.mosaic)
-        pictures = [self._picture(index, cache, worker) for index in job.indexes]
-        fillers = [self._picture(index, cache, worker) for index in drawn]
+        pictures, fillers = [self._picture(cache, *row) for row in job.own], []
+        if job.pool is not None:
+            drawn = random.choice(job.pool, _FILLERS * len(pictures))
+            fillers = [self._picture(cache, *row) for row in drawn]
         squares = augment(pictures, fillers, canvas, self.augmentation, random)
         _, boxes, labels = zip(*squares, strict=True)
         return np.concatenate(boxes), np.concatenate(labels), [len(one) for one in labels]
 
-    def _picture(self, index: int, cache: PictureCache, worker: int) -> Picture:
+    def _needed_side(self) -> int:
+        """A picture's long side at the greatest zoom. One over twice as large is shrunk to it."""
+        return round(self.image_size * self.augmentation.zoom)
+
+    def _most_bytes(self, sample: Sample) -> int:
+        scale = min(2 * self._needed_side() / max(sample.width, sample.height), 1)
+        return 3 * math.ceil(sample.width * scale) * math.ceil(sample.height * scale)
+
+    def _picture(self, cache: PictureCache, slot: int, index: int) -> Picture:
         sample = self.samples[index]
-        if (pixels := cache.get(index)) is None:
-            needed = round(self.image_size * self.augmentation.zoom)
-            pixels = read_picture(sample.path, self.rendering, needed)
-            # A batch holds dozens of pictures, so large ones must not stay large.
-            if max(pixels.shape) > 2 * needed:
-                pixels = resize_long_side(pixels, needed)
-            cache.offer(index, pixels, worker)
+        if (pixels := cache.get(slot, index)) is None:
+            pixels = read_picture(sample.path, self.rendering, self._needed_side())
+            if max(pixels.shape) > 2 * self._needed_side():
+                pixels = resize_long_side(pixels, self._needed_side())
+            cache.offer(slot, index, pixels)
         scale = (pixels.shape[1] / sample.width, pixels.shape[0] / sample.height) * 2
         kept = sample.kinds != Kind.CROWD
         return Picture(pixels, sample.boxes[kept] * scale, sample.labels[kept])

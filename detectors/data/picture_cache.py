@@ -1,4 +1,6 @@
-"""Decoded pictures, kept in memory that all workers share, for as long as there is room."""
+"""Decoded pictures, in memory that all workers share."""
+
+import math
 
 import numpy as np
 
@@ -6,29 +8,25 @@ from detectors.support.processes import shared_zeros
 
 
 class PictureCache:
-    """Nothing is ever replaced, and each worker writes to a part of its own, so no lock is needed.
+    """Numbered slots for a picture each. One that is past the last never holds anything.
 
-    With pictures drawn at random, keeping the first that came is as good as any other choice.
+    There is no lock: callers must not want two different pictures in one slot at the same time.
     """
 
-    def __init__(self, pictures: int, size: int, workers: int) -> None:
-        """`size` is in bytes, for all workers together."""
-        self._bytes = shared_zeros((size,))
-        self._shapes = shared_zeros((pictures, 3), np.int64)
-        self._ends = shared_zeros((pictures,), np.int64)  # 0 until the picture is there.
-        self._used = shared_zeros((workers,), np.int64)
-        self._part = size // workers
+    def __init__(self, slots: int, slot_bytes: int) -> None:
+        self._bytes = shared_zeros((slots, slot_bytes))
+        self._shapes = shared_zeros((slots, 3), np.int64)
+        self._indexes = shared_zeros((slots,), np.int64)
+        self._indexes[:] = -1
 
-    def get(self, index: int) -> np.ndarray | None:
-        if not (end := self._ends[index]):
+    def get(self, slot: int, index: int) -> np.ndarray | None:
+        if slot >= len(self._bytes) or self._indexes[slot] != index:
             return None
-        height, width, bands = self._shapes[index].tolist()
-        return self._bytes[end - height * width * bands : end].reshape(height, width, bands)
+        shape = self._shapes[slot].tolist()
+        return self._bytes[slot, : math.prod(shape)].reshape(shape)
 
-    def offer(self, index: int, pixels: np.ndarray, worker: int) -> None:
-        if self._used[worker] + pixels.size <= self._part:
-            self._used[worker] += pixels.size
-            end = worker * self._part + self._used[worker]
-            self._bytes[end - pixels.size : end] = pixels.ravel()
-            self._shapes[index] = pixels.shape
-            self._ends[index] = end  # Last, so that no reader sees half a picture.
+    def offer(self, slot: int, index: int, pixels: np.ndarray) -> None:
+        if slot < len(self._bytes) and pixels.size <= self._bytes.shape[1]:
+            self._bytes[slot, : pixels.size] = pixels.ravel()
+            self._shapes[slot] = pixels.shape
+            self._indexes[slot] = index  # Last, so that no reader sees half a picture.

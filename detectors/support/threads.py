@@ -10,9 +10,9 @@ R = TypeVar("R")
 
 
 def map_in_threads(
-    function: Callable[[T], R], items: Iterable[T], workers: int
+    function: Callable[[T], R], items: Iterable[T], workers: int, ahead: int | None = None
 ) -> Generator[R, None, None]:
-    """`map`, in order, with a bounded number of results waiting."""
+    """`map`, in order. No item starts more than `ahead` places after an unfinished one."""
     if workers == 0:
         yield from map(function, items)
         return
@@ -21,7 +21,7 @@ def map_in_threads(
     try:
         for item in items:
             waiting.append(pool.submit(function, item))
-            if len(waiting) > workers + min(workers, 4):
+            if len(waiting) > (2 * workers if ahead is None else ahead):
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

@@ -138,28 +138,41 @@ def test_processes_share_each_epoch(twelve):
     assert sorted(labels.tolist()) == list(range(12))
 
 
-@pytest.mark.parametrize(("workers", "cache_bytes"), [(0, 10**6), (1, 0), (3, 10**5), (3, 10**6)])
-def test_workers_the_cache_and_a_later_start_change_nothing(twelve, workers, cache_bytes):
-    other = dataclasses.replace(twelve, workers=workers, cache_bytes=cache_bytes)
-    expected = take(twelve, 12, mosaic=True)
-    torch.testing.assert_close(take(other, 9, 1, mosaic=True), expected[3:], rtol=0, atol=0)
-    assert not torch.equal(expected[0].pixels, expected[3].pixels)
+PICTURE_BYTES = 64 * 61 * 3
+
+
+@pytest.mark.parametrize("pool", [1024, 3])
+@pytest.mark.parametrize(("workers", "room"), [(0, 12), (1, 0), (2, 4), (3, 11), (3, 12)])
+def test_workers_the_cache_and_a_later_start_change_nothing(
+    twelve, workers, room, pool, monkeypatch
+):
+    monkeypatch.setattr(batches, "_POOL", pool)
+    plain = dataclasses.replace(twelve, batch_size=1)
+    other = dataclasses.replace(plain, workers=workers, cache_bytes=room * PICTURE_BYTES)
+    expected = take(plain, 48, mosaic=True)
+    torch.testing.assert_close(take(other, 36, 1, mosaic=True), expected[12:], rtol=0, atol=0)
+    assert not torch.equal(expected[0].pixels, expected[12].pixels)
     assert not multiprocessing.active_children()
 
 
-def test_a_picture_is_decoded_once_if_there_is_room(twelve, monkeypatch):
+@pytest.mark.parametrize(("pool", "room", "most"), [(1024, 12, 12), (6, 6, 3 * 12 + 2)])
+def test_a_file_is_decoded_once_or_in_a_large_set_once_an_epoch(
+    twelve, pool, room, most, monkeypatch
+):
     read, paths = batches.read_picture, []
     monkeypatch.setattr(batches, "read_picture", lambda *a: paths.append(a[0]) or read(*a))
-    take(dataclasses.replace(twelve, cache_bytes=10**6), 6, mosaic=True)
-    assert len(paths) == 12
+    monkeypatch.setattr(batches, "_POOL", pool)
+    take(dataclasses.replace(twelve, cache_bytes=room * PICTURE_BYTES), 3 * 3, mosaic=True)
+    assert len(set(paths)) == 12
+    assert len(paths) <= most
 
 
 def test_the_cache_keeps_to_its_size():
-    cache, pictures = PictureCache(6, 60, workers=2), np.arange(72).reshape(6, 2, 2, 3)
-    for index, pixels in enumerate(pictures):
-        cache.offer(index, pixels, worker=index % 2)
-    assert [cache.get(index).tolist() for index in range(4)] == pictures[:4].tolist()
-    assert cache.get(4) is cache.get(5) is None
+    cache, pixels = PictureCache(slots=2, slot_bytes=12), np.arange(12).reshape(2, 2, 3)
+    for slot, offered in enumerate((pixels[:1], pixels.repeat(2, 0), pixels)):
+        cache.offer(slot, 7, offered)
+    assert cache.get(0, 7).tolist() == pixels[:1].tolist()
+    assert cache.get(0, 0) is cache.get(1, 7) is cache.get(2, 7) is None
 
 
 def test_batches_are_pinned_if_asked(twelve, monkeypatch):
