@@ -13,10 +13,15 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, harness, records, report, simam, sweep, zoo
+from benchmarks import assign, conv, harness, records, report, simam, sweep, task_aligned, zoo
 from benchmarks.tables import RESULTS
 
-OPS = {"conv": conv.cases, "simam": simam.cases, "assign": assign.cases}
+OPS = {
+    "conv": conv.cases,
+    "simam": simam.cases,
+    "assign": assign.cases,
+    "task-aligned": task_aligned.cases,
+}
 SUITES = {**OPS, "depthwise": conv.depthwise_cases, "zoo": zoo.cases}
 DTYPES = ("float32", "bfloat16", "float16")
 # Holds every library to AVX2. They read these as they load.
@@ -28,7 +33,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", description="Time fracconv against the alternatives."
     )
-    parser.add_argument("op", nargs="?", choices=[*SUITES, "sweep"], help="default: the three ops")
+    parser.add_argument("op", nargs="?", choices=[*SUITES, "sweep"], help="default: every op")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
         "--dtype", choices=DTYPES, help="default: float32, and on a GPU bfloat16 too"
@@ -48,7 +53,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--avx2", action="store_true", help="hold us and the alternatives to AVX2")
     parser.add_argument("--seed", type=int, default=0)
     drawing = parser.add_argument_group("sweep")
-    drawing.add_argument("--only", choices=list(OPS), help="default: the three ops")
+    drawing.add_argument("--only", choices=list(OPS), help="default: every op")
     drawing.add_argument("--cases", type=int, help=f"for each op; default: {sweep.COUNTS}")
     drawing.add_argument("--through", choices=sweep.INTERFACES, help="default: the first three")
     arguments = parser.parse_args(words)

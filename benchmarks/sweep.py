@@ -10,11 +10,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import assign, conv_sweep, harness, report, simam
+from benchmarks import assign, conv_sweep, harness, report, simam, task_aligned
 from benchmarks.harness import BEST, FALLBACK, OURS, Case, Comparison
 
-DRAWS = {"conv": conv_sweep.draw_cases, "simam": simam.draw_cases, "assign": assign.draw_cases}
-COUNTS = {"conv": 80, "simam": 16, "assign": 24}
+DRAWS = {
+    "conv": conv_sweep.draw_cases,
+    "simam": simam.draw_cases,
+    "assign": assign.draw_cases,
+    "task-aligned": task_aligned.draw_cases,
+}
+COUNTS = {"conv": 80, "simam": 16, "assign": 24, "task-aligned": 16}
 INTERFACES = ("function", "module", "autocast", "compiled")
 # Quicker cases measure the cost of a call, as the tiny calls do, so they are never "the lowest".
 LOWEST_FROM_MS = 0.05
@@ -57,6 +62,9 @@ SUMMARIES = [
     Summary("its fallback", "simam", BEST, of=FALLBACK),
     Summary("Assignment", "assign", "YOLOX"),
     Summary("its fallback, on YOLOX's rule", "assign", "YOLOX", "yolox rule", FALLBACK),
+    Summary("Task-aligned assignment", "task-aligned", "Ultralytics", "op"),
+    Summary("with dense targets", "task-aligned", "Ultralytics", "class"),
+    Summary("its fallback", "task-aligned", "Ultralytics", "op", FALLBACK),
 ]
 
 

@@ -9,8 +9,9 @@ from tools.native import ROOT
 
 
 def imported_by(package):
-    names = set()
-    for path in (ROOT / package).rglob("*.py"):
+    """Apart from the adapter for Ultralytics, which nothing else imports."""
+    names, adapter = set(), ROOT / "fracconv/integrations/ultralytics"
+    for path in {*(ROOT / package).rglob("*.py")} - {*adapter.glob("*.py")}:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
@@ -48,6 +49,7 @@ def test_only_the_public_names_are_used_by(package):
 def test_importing_loads_nothing_that_takes_long_and_installs_no_import_hook():
     code = (
         "import sys, torch; finders = list(sys.meta_path); import fracconv\n"
-        "print({'torch._dynamo', 'triton', 'sympy'} & sys.modules.keys(), sys.meta_path == finders)"
+        "print({'torch._dynamo', 'triton', 'sympy', 'ultralytics'} & sys.modules.keys(),"
+        "sys.meta_path == finders)"
     )
     assert run_python(code).stdout == "set() True\n"

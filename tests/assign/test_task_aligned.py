@@ -9,6 +9,7 @@ from benchmarks.scenes import as_aligned, make_scene
 from fracconv import backend, reference, task_aligned_assign
 from tests.assign import oracle
 from tests.support import DTYPES
+from tests.test_memory import peak
 
 both_shapes = pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
 
@@ -213,3 +214,24 @@ def test_bad_values_are_reported(device, backend_name, rotated, name, value):
 def test_the_number_of_launches_is_fixed(emulated, batch, boxes):
     task_aligned_assign(*as_aligned(make_scene(batch, boxes, 2, (64, 64))))
     assert emulated.launches() == 4
+
+
+@pytest.mark.heavy
+@pytest.mark.once_per_kind
+@pytest.mark.backends("cpu", "cuda")
+def test_nothing_of_size_boxes_by_predictions_is_held(device):
+    # Their 672 million pairs would take 2,700 MB in float32.
+    points = 8 * torch.cartesian_prod(torch.arange(320.0), torch.arange(420.0)).to(device)
+    boxes = torch.cat([points - 40, points + 40], 1)[None]
+    truth, scores = boxes[:, ::26][:, :5000], torch.rand(1, len(points), 1, device=device)
+    labels = torch.zeros(1, 5000, dtype=torch.int64, device=device)
+    assert peak(lambda: task_aligned_assign(boxes, scores, points, truth, labels), device) < 15
+
+
+@pytest.mark.heavy
+@pytest.mark.backends("cuda")
+@both_shapes
+def test_a_large_scene_matches_the_cpu(device, rotated):
+    scene = as_aligned(make_scene(2, 500, 15, (1280, 1280), dtype=torch.float64), rotated)
+    found = task_aligned_assign(*(tensor.to(device) for tensor in scene), keep_k=3)
+    torch.testing.assert_close(found, task_aligned_assign(*scene, keep_k=3), check_device=False)
