@@ -195,13 +195,15 @@ class Routes:
 
 def _without_toolkit(folder: Path) -> dict[str, str]:
     """Variables under which every program on the path is found, except nvcc."""
-    folder.mkdir()
-    for entry in reversed(os.get_exec_path()):
-        for program in Path(entry).absolute().glob("*"):
-            if program.name != "nvcc":
-                (folder / program.name).unlink(missing_ok=True)
-                (folder / program.name).symlink_to(program)
-    return {"PATH": str(folder), "CUDA_HOME": str(folder)}
+    path = os.get_exec_path()
+    for place, entry in enumerate(path):
+        if shutil.which("nvcc", path=entry):
+            (copy := folder / str(place)).mkdir(parents=True)
+            for program in Path(entry).absolute().iterdir():
+                if program.name != "nvcc":
+                    (copy / program.name).symlink_to(program)
+            path[place] = str(copy)
+    return {"PATH": os.pathsep.join(path), "CUDA_HOME": str(folder)}
 
 
 def _program(name: str) -> str:
