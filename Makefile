@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES := $(shell find csrc tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # Idle threads must sleep, or parallel test processes spin against each other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 
-.PHONY: demo test build lint format sanitize coverage mutations kernel-report tables gpu-check install-check clean
+.PHONY: demo test build lint format sanitize coverage mutations kernel-report tables gpu-check \
+	install-check arm-check clean
 
 demo: .venv/installed
 	$(BIN)/python -m tools.native
@@ -45,6 +46,9 @@ tables: .venv/installed
 
 install-check: .venv/installed
 	$(BIN)/python -m tools.install_check $(ARGS)
+
+arm-check: .venv/installed
+	$(BIN)/python -m tools.arm_check $(ARGS)
 
 # Uses the machine's own torch: no network and no .venv.
 gpu-check:

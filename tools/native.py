@@ -49,6 +49,8 @@ STRICT = [
     "-Wno-maybe-uninitialized",
     "-Wno-unknown-warning-option",
 ]
+# Formulas that serve both bools and vector masks use & on purpose.
+CLANG_QUIET = ["-Wno-bitwise-instead-of-logical"]
 # Lets GCC interleave SimAM's long chains of dependent operations, as Clang does anyway.
 GCC_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]
 # The assignment ranks equal inputs by index, so every inlined copy of a formula must round alike.
@@ -145,7 +147,7 @@ def architectures_of(source: Path, wanted: list[str]) -> list[str]:
 def cpu_library(
     cxx: list[str], folder: Path, flags: Sequence[str], instruction_sets: dict[str, list[str]]
 ) -> Library:
-    library = Library(folder / "cpu", cxx, list(flags))
+    library = Library(folder / "cpu", cxx, [*flags, *([] if is_gcc(cxx) else CLANG_QUIET)])
     sources = sorted(CSRC.glob("*/cpu/*.cpp"))
     kernels = [source for source in sources if "FRACCONV_ISA" in source.read_text("utf-8")]
     library.add_bindings([*bindings(cuda=False), *(one for one in sources if one not in kernels)])
