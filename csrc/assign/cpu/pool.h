@@ -62,6 +62,8 @@ struct Truth {
 template <typename Real>
 struct Points {
   using V = Vec<Real>;
+  // Timed on the scenes of benchmarks/assign.py with AVX-512: 16, 64 and 256 are within 10%, but
+  // for 33,600 points, where 64 is best.
   static constexpr int kRun = 64;
   Columns<Point, Real> points;
   Columns<Box, Real> runs;  // The bounds of each, grown by `radius` strides.
