@@ -1,13 +1,17 @@
-// Depthwise convolution on a GPU, channels-last, with no columns and no library call.
+// Depthwise convolution on a GPU, with no columns and no library call. depthwise_3x3.cu takes the
+// usual case. This is the general one, for any taps, stride and dtype, which works channels-last.
 //
 // The output, the input's gradient and the field's are the gathers of cuda/gather.cu, weighted by
 // the taps. For the weight's gradient a block takes one tap, up to 128 bytes of channels and a
 // band of pixels, and leaves a partial sum; the taps of a band run side by side, so all but the
 // first read it from L2.
+#include "conv/cuda/depthwise_3x3.h"
 #include "conv/cuda/gather.cuh"
 
 namespace fracconv {
 namespace {
+
+constexpr int kPixelsPerThread = 32;
 
 struct Bands {
   int columns;  // Packs of channels to a block.
@@ -55,9 +59,9 @@ void weight_gradient(const ConvParams& params, Context& context) {
     using T = decltype(element);
     using Real = RealOf<T>;
     const int64_t packs = params.input.channels / width, taps = params.weight.pixels();
-    Bands bands{next_power_of_two(packs, width == 1 ? kWarp : 8)};
+    Bands bands{.columns = next_power_of_two(packs, width == 1 ? kWarp : kLineBytes / kPackBytes)};
     bands.slabs = ceil_div(packs, bands.columns);
-    bands.pixels_each = kThreads / bands.columns * 32;
+    bands.pixels_each = kThreads / bands.columns * kPixelsPerThread;
     bands.count = ceil_div(params.output.batch * params.output.pixels(), bands.pixels_each);
     Real* partials = context.scratch<Real>(params.weight.size() * bands.count);
     const int64_t exchange =
@@ -71,35 +75,74 @@ void weight_gradient(const ConvParams& params, Context& context) {
   });
 }
 
+// `map` itself if it has the layout or is absent, else scratch memory of its shape that has.
+Map room_for(Map map, bool channels_last, Context& context) {
+  if (!map.data || map.channels_last == channels_last) return map;
+  with_dtype(map.dtype,
+             [&](auto element) { map.data = context.scratch<decltype(element)>(map.size()); });
+  map.channels_last = channels_last;
+  return map;
+}
+
+void copy_if_elsewhere(const Map& source, const Map& target, Context& context) {
+  if (source.data != target.data) change_layout(source, target, context);
+}
+
+Map in_layout(const Map& map, bool channels_last, Context& context) {
+  const Map target = room_for(map, channels_last, context);
+  copy_if_elsewhere(map, target, context);
+  return target;
+}
+
 // The weights as (taps, channels), so that a thread loads a pack of them.
-const void* weights_by_tap(const ConvParams& params, Context& context) {
-  const Map& weight = params.weight;
-  const Map source{weight.data, weight.dtype, 1, weight.batch, weight.height, weight.width, false};
-  Map target = source;
-  target.data = context.scratch<double>(weight.size());
-  target.channels_last = true;
-  change_layout(source, target, context);
-  return target.data;
+const void* weights_by_tap(const Map& weight, Context& context) {
+  const Map as_image{.data = weight.data,
+                     .dtype = weight.dtype,
+                     .batch = 1,
+                     .channels = weight.batch,
+                     .height = weight.height,
+                     .width = weight.width,
+                     .channels_last = false};
+  return in_layout(as_image, true, context).data;
 }
 
 ColumnParams as_gather(const ConvParams& params) {
-  return {params.geometry, params.groups,     0,     params.input,
-          params.output,   params.grad_input, false, params.grad_field};
+  return {.geometry = params.geometry,
+          .groups = params.groups,
+          .input = params.input,
+          .columns = params.output,
+          .grad_input = params.grad_input,
+          .grad_field = params.grad_field};
 }
 
 }  // namespace
 
 template <>
 void conv_forward<Target::cuda>(const ConvParams& params, Context& context) {
-  gather_forward(as_gather(params), weights_by_tap(params, context), params.bias, context);
+  if (depthwise_3x3::takes(params)) return depthwise_3x3::forward(params, context);
+  ConvParams moved = params;
+  moved.input = in_layout(params.input, true, context);
+  moved.output = room_for(params.output, true, context);
+  gather_forward(as_gather(moved), weights_by_tap(params.weight, context), params.bias, context);
+  copy_if_elsewhere(moved.output, params.output, context);
 }
 
 template <>
 void conv_backward<Target::cuda>(const ConvParams& params, Context& context) {
-  if (params.grad_input.data || params.grad_field) {
-    gather_backward(as_gather(params), weights_by_tap(params, context), context);
+  ConvParams moved = params;
+  if (depthwise_3x3::takes(params)) {
+    moved.output = in_layout(params.output, params.input.channels_last, context);
+    return depthwise_3x3::backward(moved, context);
   }
-  if (params.grad_weight.data) weight_gradient(params, context);
+  moved.output = in_layout(params.output, true, context);
+  if (params.grad_weight.data || params.grad_field)
+    moved.input = in_layout(params.input, true, context);
+  moved.grad_input = room_for(params.grad_input, true, context);
+  if (params.grad_input.data || params.grad_field) {
+    gather_backward(as_gather(moved), weights_by_tap(params.weight, context), context);
+    copy_if_elsewhere(moved.grad_input, params.grad_input, context);
+  }
+  if (params.grad_weight.data) weight_gradient(moved, context);
 }
 
 }  // namespace fracconv
