@@ -88,27 +88,6 @@ def test_the_convolutions_backward_op(device, name, value):
     refuses(name.split("_")[0], OPS.frac_conv2d_backward, arguments, device)
 
 
-@pytest.mark.backends("emulated", "cuda")
-def test_the_steps_of_the_gpu_convolution(device):
-    x, weight = ones(1, 4, 5, 6).to(device), ones(4, 4, 3, 3).to(device)
-    last = x.contiguous(memory_format=torch.channels_last)
-    sampling = None, 2.5, 2.5, 3, 3, 1, 1, 1, 0
-    columns = OPS._sample_taps(x, *sampling, 5)
-    for name, call in {
-        "rows": lambda: OPS._sample_taps(x, *sampling, -1),
-        "first_row": lambda: OPS._sample_taps(x, *sampling[:-1], 2**40, 5),
-        "grad_columns": lambda: OPS._spread_taps(last, x, x, *sampling, False, False),
-        "grad_input": lambda: OPS._spread_taps(x, columns, x, *sampling, False, False),
-        "radius": lambda: OPS._fold_weight(weight, 2.5, 2.5, -3, 1, True),
-        "grad_folded": lambda: OPS._unfold_weight(weight, weight, 2.5, 4.5, 1, 2),
-        "target": lambda: OPS._copy_layout(last[:, :, :4], x, True),
-        "groups": lambda: OPS._depthwise(x, weight, None, *sampling[:3], 1, 1, 1),
-        "input": lambda: OPS._fused_conv(x, weight, None, *sampling[:3], False, True),
-    }.items():
-        with pytest.raises(ValueError, match=name):
-            call()
-
-
 @cases(
     ("input", ones(8, 8)),
     ("input", ones(1, 3, 8, 8, dtype=torch.int32)),

@@ -6,6 +6,7 @@ import importlib.util
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
+from unittest import mock
 
 from tests.emulator.cards import CARDS, Card
 from tools.native import ROOT
@@ -42,18 +43,40 @@ def _load(traced: bool) -> ModuleType:
 
 @contextlib.contextmanager
 def attached(card: str | Card, traced: bool = False) -> Iterator[ModuleType]:
+    """The fused kernels count as checked. tests/test_self_checks.py runs the checks themselves."""
     import torch
 
-    from fracconv.ops.cuda_conv import routes
+    from fracconv.ops.cuda_conv import fused, routes
 
     emulator = module(traced)
-    with torch.library._scoped_library("fracconv", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    with contextlib.ExitStack() as stack:
+        library = stack.enter_context(torch.library._scoped_library("fracconv", "IMPL"))
+        stack.enter_context(mock.patch.object(fused, "generation_of"))
+        for check in fused.SELF_CHECKS.values():
+            stack.enter_context(mock.patch.dict(check.verdicts, {torch.device("cpu"): True}))
+        with _overriding():
             library.impl("frac_conv2d", routes.forward, "CPU")
             library.impl("frac_conv2d_backward", routes.backward, "CPU")
-            emulator.attach(DEVICES[card] if isinstance(card, str) else card)
+        switch_to(DEVICES[card] if isinstance(card, str) else card, traced)
         try:
             yield emulator
         finally:
             emulator.detach()
+
+
+def switch_to(card: Card, traced: bool = False) -> None:
+    """Inside `attached`, goes on with another GPU."""
+    from fracconv.ops.cuda_conv import fused, routes
+
+    module(traced).detach()
+    with _overriding():
+        module(traced).attach(card)
+    fused.generation_of = lambda device: card.capability // 10
+    routes.forget()
+
+
+@contextlib.contextmanager
+def _overriding() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield

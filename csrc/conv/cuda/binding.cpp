@@ -1,19 +1,14 @@
-// The steps from which fracconv/ops/cuda_conv builds a convolution on a GPU.
-#include "conv/arguments.h"
-#include "conv/cuda/steps.h"
+// The steps that fracconv/ops/cuda_conv puts around cuDNN's convolution.
+#include "conv/cuda/binding.h"
 
 namespace fracconv {
 namespace {
 
-template <typename Step, typename... Arguments>
-void run_step(const Tensor& like, Step step, const Arguments&... arguments) {
-  run_on(like, [&](auto, Context& context) { step(arguments..., context); });
-}
-
 ColumnParams column_params(const Map& input, const Field& field, Pair taps, Pair stride,
                            int64_t groups, int64_t first_row, int64_t rows) {
   require_groups(groups, input.channels, "input");
-  ColumnParams params{geometry_of({input.height, input.width}, taps, stride, field), groups};
+  ColumnParams params{.geometry = geometry_of({input.height, input.width}, taps, stride, field),
+                      .groups = groups};
   const int64_t last = 2 * kMaxSide / params.geometry.stride[0];
   require(first_row >= -last && first_row <= last && rows >= 0 && rows <= last - first_row,
           "first_row and rows must stay near the map, got ", first_row, " and ", rows);
@@ -63,15 +58,21 @@ Tensor spread(Tensor grad_input, Tensor grad_columns, Tensor input, OptionalTens
   return grad_field;
 }
 
-FoldParams fold_params(const Dense& weight, double field_h, double field_w, Pair radius) {
+// An axis with a radius is folded. One without is sampled, or else kept as it is.
+FoldedAxis folded_axis(std::optional<int64_t> radius, bool sampled) {
+  if (!radius) return {.kind = sampled ? FoldedAxis::kSampled : FoldedAxis::kKept};
+  require(*radius >= 0 && *radius < 1 << 14 && !sampled,
+          "radius must be 0 to 16383, on an axis that is not sampled, got ", *radius);
+  return {.kind = FoldedAxis::kFolded, .radius = int(*radius)};
+}
+
+FoldParams fold_params(const Dense& weight, double field_h, double field_w, FoldedAxis y,
+                       FoldedAxis x) {
   const Pair taps{weight.map.height, weight.map.width};
-  require(smaller(radius.height, radius.width) >= kKeptAxis &&
-              larger(radius.height, radius.width) < 1 << 14,
-          "radius must be -2 to 16383, got (", radius.height, ", ", radius.width, ")");
   const Field field = field_of({}, field_h, field_w, weight.tensor);
-  return {geometry_of({kMaxSide, kMaxSide}, taps, {1, 1}, field),
-          {int(radius.height), int(radius.width)},
-          weight.map};
+  return {.geometry = geometry_of({kMaxSide, kMaxSide}, taps, {1, 1}, field),
+          .axes = {y, x},
+          .weight = weight.map};
 }
 
 Shape folded_shape(const FoldParams& params) {
@@ -80,51 +81,30 @@ Shape folded_shape(const FoldParams& params) {
           params.folded_side(0), params.folded_side(1)};
 }
 
-Tensor fold(Tensor weight, double field_h, double field_w, int64_t radius_h, int64_t radius_w,
-            bool channels_last) {
+Tensor fold(Tensor weight, double field_h, double field_w, std::optional<int64_t> radius_h,
+            std::optional<int64_t> radius_w, bool sampled_h, bool sampled_w, bool channels_last) {
   const Dense taps = dense(weight, "weight");
-  FoldParams params = fold_params(taps, field_h, field_w, {radius_h, radius_w});
+  FoldParams params = fold_params(taps, field_h, field_w, folded_axis(radius_h, sampled_h),
+                                  folded_axis(radius_w, sampled_w));
   const Dense folded = dense_empty(weight, folded_shape(params), channels_last);
   params.folded = folded.map;
   run_step(weight, fold_weight, params);
   return folded.tensor;
 }
 
-Tensor unfold(Tensor grad_folded, Tensor weight, double field_h, double field_w, int64_t radius_h,
-              int64_t radius_w) {
+Tensor unfold(Tensor grad_folded, Tensor weight, double field_h, double field_w,
+              std::optional<int64_t> radius_h, std::optional<int64_t> radius_w, bool sampled_h,
+              bool sampled_w) {
   const Dense grad = dense(grad_folded, "grad_folded");
   require(weight.dim() == 4, "weight must have 4 dimensions, got shape ", ShapeOf{weight});
   require_device(weight, "weight", grad_folded);
   const Dense grad_weight = dense_empty(grad_folded, shape_of(weight), is_channels_last(weight));
-  FoldParams params = fold_params(grad_weight, field_h, field_w, {radius_h, radius_w});
+  FoldParams params = fold_params(grad_weight, field_h, field_w, folded_axis(radius_h, sampled_h),
+                                  folded_axis(radius_w, sampled_w));
   require_shape(grad_folded, "grad_folded", folded_shape(params));
   params.folded = grad.map;
   run_step(grad_folded, unfold_weight, params);
   return grad_weight.tensor;
-}
-
-Tensor fused(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor field, double field_h,
-             double field_w, bool transposed, bool channels_last) {
-  const Dense x = dense(input, "input", true), taps = dense(weight, "weight");
-  const Map& in = x.map;
-  const int64_t outputs = transposed ? taps.map.channels : taps.map.batch;
-  require_like(weight, "weight", input,
-               transposed ? Shape{in.channels, outputs, 3, 3} : Shape{outputs, in.channels, 3, 3});
-  require(
-      in.dtype != DType::float64 && in.size() > 0 && in.channels * input.element_size() % 64 == 0,
-      "input must not be float64 or empty, and must have a multiple of 64 bytes of channels");
-  require(outputs > 0 && outputs % 8 == 0, "weight must give a multiple of 8 channels");
-  require(in.width <= 256 && (channels_last || in.width % 4 == 0),
-          "input must be at most 256 wide, and a multiple of 4 for a contiguous output");
-  require(in.batch * in.pixels() * ceil_div(outputs, 96) <= kMaxSide && in.channels < 1 << 24,
-          "input is too large");
-  const Geometry geometry =
-      geometry_of({in.height, in.width}, {3, 3}, {1, 1}, field_of(field, field_h, field_w, input));
-  const Dense output = dense_empty(input, {in.batch, outputs, in.height, in.width}, channels_last);
-  run_step(
-      input, fused_conv,
-      FusedParams{geometry, in, taps.map, output.map, bias_data(bias, input, outputs), transposed});
-  return output.tensor;
 }
 
 void copy_layout(Tensor target, Tensor source, bool to_channels_last) {
@@ -140,7 +120,6 @@ FRACCONV_REGISTER(library) {
   library.impl("_spread_taps", TORCH_BOX(&spread));
   library.impl("_fold_weight", TORCH_BOX(&fold));
   library.impl("_unfold_weight", TORCH_BOX(&unfold));
-  library.impl("_fused_conv", TORCH_BOX(&fused));
   library.impl("_copy_layout", TORCH_BOX(&copy_layout));
 }
 

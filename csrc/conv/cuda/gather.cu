@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int64_t term = threadIdx.x; term < terms; term += blockDim.x) {
     sum[0] += load_as<double>(partials, partials_dtype, blockIdx.x * terms + term);
   }
-  team_sum(sum, {int(blockDim.x), 1}, shared_memory<double>());
+  team_sum(sum, {.size = int(blockDim.x), .columns = 1}, shared_memory<double>());
   if (threadIdx.x == 0) store_as(result, result_dtype, blockIdx.x, sum[0]);
 }
 
@@ -146,8 +146,9 @@ int64_t contiguous_channels(const ColumnParams& params, bool depthwise) {
 void sum_partials(const void* partials, DType partials_dtype, int64_t count, int64_t terms,
                   void* result, DType result_dtype, Context& context) {
   const int threads = larger(next_power_of_two(terms / 4, kThreads), int{kWarp});
-  launch(conv_sum_kernel, {count, threads, kThreads / kWarp * sizeof(double)}, context, partials,
-         partials_dtype, terms, result, result_dtype);
+  launch(conv_sum_kernel,
+         {.blocks = count, .threads = threads, .shared_bytes = kThreads / kWarp * sizeof(double)},
+         context, partials, partials_dtype, terms, result, result_dtype);
 }
 
 void gather_forward(const ColumnParams& params, const void* weights, const void* bias,
@@ -158,8 +159,10 @@ void gather_forward(const ColumnParams& params, const void* weights, const void*
         const Items items(params.columns, params.input.channels, width);
         launch(weights ? conv_sample_kernel<T, width.value, true>
                        : conv_sample_kernel<T, width.value, false>,
-               {items.blocks(), kThreads, TapTable<RealOf<T>>::bytes(params.geometry)}, context,
-               params, items, static_cast<const T*>(weights), static_cast<const T*>(bias));
+               {.blocks = items.blocks(),
+                .threads = kThreads,
+                .shared_bytes = TapTable<RealOf<T>>::bytes(params.geometry)},
+               context, params, items, static_cast<const T*>(weights), static_cast<const T*>(bias));
       });
 }
 
@@ -173,7 +176,9 @@ void gather_backward(const ColumnParams& params, const void* weights, Context& c
         const int64_t exchange = Team{kThreads, 1}.exchange_size(kThreads, 2) * sizeof(Real);
         launch(weights ? conv_spread_kernel<T, width.value, true>
                        : conv_spread_kernel<T, width.value, false>,
-               {items.blocks(), kThreads, TapTable<Real>::bytes(params.geometry) + exchange},
+               {.blocks = items.blocks(),
+                .threads = kThreads,
+                .shared_bytes = TapTable<Real>::bytes(params.geometry) + exchange},
                context, params, items, static_cast<const T*>(weights), field_sums);
         if (params.grad_field) {
           sum_partials(field_sums, kDTypeOf<Real>, 2, items.blocks(), params.grad_field,

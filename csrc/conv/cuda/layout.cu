@@ -53,7 +53,10 @@ void change_layout(const Map& source, const Map& target, Context& context) {
   with_dtype(source.dtype, [&](auto element) {
     using Word = std::conditional_t<sizeof(element) == 2, uint16_t, decltype(element)>;
     const int64_t blocks = source.batch * ceil_div(rows, kTile) * ceil_div(columns, kTile);
-    launch(conv_layout_kernel<Word>, {blocks, kThreads, kTile * kPitch<Word> * sizeof(Word)},
+    launch(conv_layout_kernel<Word>,
+           {.blocks = blocks,
+            .threads = kThreads,
+            .shared_bytes = kTile * kPitch<Word> * sizeof(Word)},
            context, source.as<const Word>(), target.as<Word>(), rows, columns);
   });
 }

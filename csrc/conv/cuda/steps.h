@@ -19,36 +19,55 @@ struct ColumnParams {
 void sample_taps(const ColumnParams& params, Context& context);
 void spread_taps(const ColumnParams& params, Context& context);
 
-// What an axis of the weight becomes for the library's convolution. A radius of 0 or more folds
-// the taps into that many pixels on each side.
-constexpr int kSampledAxis = -1;  // Its taps become input channels, as in the columns.
-constexpr int kKeptAxis = -2;     // Its taps are on pixels already.
+// What an axis of the weight becomes for cuDNN's convolution.
+struct FoldedAxis {
+  enum Kind {
+    kFolded,   // Its taps are spread over the pixels within `radius` of the centre.
+    kKept,     // Its taps are on pixels already, as in a dilated convolution.
+    kSampled,  // Its taps become input channels, as in the columns.
+  } kind;
+  int radius;
+};
 
 struct FoldParams {
   Geometry geometry;
-  int radius[2];
+  FoldedAxis axes[2];
   Map weight, folded;
 
   FRACCONV_INLINE int sampled_taps(int axis) const {
-    return radius[axis] == kSampledAxis ? geometry.taps[axis] : 1;
+    return axes[axis].kind == FoldedAxis::kSampled ? geometry.taps[axis] : 1;
   }
   FRACCONV_INLINE int folded_side(int axis) const {
-    if (radius[axis] >= 0) return 2 * radius[axis] + 1;
-    return radius[axis] == kKeptAxis ? geometry.taps[axis] : 1;
+    if (axes[axis].kind == FoldedAxis::kFolded) return 2 * axes[axis].radius + 1;
+    return axes[axis].kind == FoldedAxis::kKept ? geometry.taps[axis] : 1;
   }
 };
 void fold_weight(const FoldParams& params, Context& context);
 void unfold_weight(const FoldParams& params, Context& context);
 
-// The fused kernel, for Hopper GPUs. cuda/binding.cpp lists what it takes. With `transposed` it
-// gives the input's gradient, which at stride 1 is a convolution of the output's.
+// The fused kernels interpolate straight into the tensor cores. fused_binding.cpp checks their
+// limits. Each has a `fill`: the share of the GPU's multiply-adds during a call that are wanted,
+// rather than spent on padding a tile or lost to idle multiprocessors.
+
+// The input channels that a stage of each kernel takes, in bytes.
+constexpr int kMmaDepthBytes = 32, kWgmmaDepthBytes = 64;
+
+// With `transposed`, the output is the input's gradient, which at stride 1 is a convolution of the
+// output's gradient.
 struct FusedParams {
   Geometry geometry;
   Map input, weight, output;
   const void* bias;
   bool transposed;
 };
-void fused_conv(const FusedParams& params, Context& context);
+void mma_conv(const FusedParams& params, Context& context);    // From sm_80 on.
+void wgmma_conv(const FusedParams& params, Context& context);  // On sm_90 alone.
+double mma_conv_fill(const FusedParams& params);
+double wgmma_conv_fill(const FusedParams& params);
+
+// The weight's and the field's gradients, from sm_80 on.
+void mma_gradients(const ConvParams& params, Context& context);
+double mma_gradients_fill(const ConvParams& params);
 
 // Between contiguous and channels-last, either way.
 void change_layout(const Map& source, const Map& target, Context& context);

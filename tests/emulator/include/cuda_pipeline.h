@@ -7,7 +7,4 @@ inline void __pipeline_memcpy_async(void* target, const void* source, size_t byt
   emulator::queue_copy(target, source, bytes);
 }
 inline void __pipeline_commit() { emulator::commit_copies(); }
-inline void __pipeline_wait_prior(size_t batches_left) {
-  if (batches_left != 0) emulator::fault("the emulator can only wait for all copies");
-  emulator::finish_copies();
-}
+inline void __pipeline_wait_prior(size_t groups_left) { emulator::finish_copies(groups_left); }
