@@ -36,7 +36,7 @@ def build(traced: bool = False) -> Path:
     )
     includes = [f"-I{HERE / 'include'}"]
     library.add_cxx([HERE / "scheduler.cpp", HERE / "trace.cpp"], includes)
-    kernels = [*native.cuda_kernels(csrc), HERE / "misbehaviour.cu", HERE / "examples.cu"]
+    kernels = [*native.cuda_kernels(csrc), *sorted(HERE.glob("*.cu"))]
     checks, tag = (TRACE, ".traced") if traced else (["-fsanitize=alignment"], "")
     library.add_cxx(kernels, [*includes, "-fno-strict-aliasing", "-ffp-contract=off", *checks], tag)
     return library.link(folder / f"_emulator{tag}{native.SUFFIX}")
