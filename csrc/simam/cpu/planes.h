@@ -32,10 +32,13 @@ struct Planes {
   // redone.
   static constexpr bool kKeepsDirect = std::is_same_v<T, Real>;
 
+  struct BlockSums {
+    Real sum, squares;
+  };
+
   // The sum of x - origin - centre and of its square, each in four independent parts, so that
   // an addition need not wait for the one before.
-  static FRACCONV_INLINE std::pair<Real, Real> sums_about(const T* x, int64_t count, V origin,
-                                                          V centre) {
+  static FRACCONV_INLINE BlockSums sums_about(const T* x, int64_t count, V origin, V centre) {
     constexpr int lanes = kLanes<Real>;
     V sums[4] = {Real(0), Real(0), Real(0), Real(0)},
       squares[4] = {Real(0), Real(0), Real(0), Real(0)};
@@ -50,8 +53,8 @@ struct Planes {
     each_vector<Real>(count - done, [&](int64_t i, auto part) {
       add(0, covered(load(x + done + i, part) - origin - centre, part));
     });
-    return {(sums[0] + sums[1] + (sums[2] + sums[3])).sum(),
-            (squares[0] + squares[1] + (squares[2] + squares[3])).sum()};
+    return {.sum = (sums[0] + sums[1] + (sums[2] + sums[3])).sum(),
+            .squares = (squares[0] + squares[1] + (squares[2] + squares[3])).sum()};
   }
 
   static FRACCONV_INLINE PlaneStats<Real> measure(const T* x, int64_t pixels, double e_lambda) {
@@ -65,7 +68,7 @@ struct Planes {
       // has lost over three bits, and the block is swept again about its mean.
       block_squares = 8 * sum * block_mean < 7 * block_squares
                           ? block_squares - sum * block_mean
-                          : sums_about(x + first, count, origin, block_mean).second;
+                          : sums_about(x + first, count, origin, block_mean).squares;
       merge_moments<double, double>(mean, squares, first, block_mean, block_squares, count);
     }
     return {Real(mean), Real(sharpness_of(squares * variance_factor<double>(pixels), e_lambda))};
