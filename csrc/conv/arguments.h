@@ -15,11 +15,14 @@ inline Field field_of(const OptionalTensor& field, double height, double width,
   if (!field) {
     require(height >= 1 && width >= 1 && is_finite(height) && is_finite(width),
             "field must be finite and at least 1, got (", height, ", ", width, ")");
-    return {{height, width}};
+    return {.fixed = {height, width}};
   }
   require_device(*field, "field", like);
   require_shape(*field, "field", {2});
-  return {{}, field->data_ptr(), dtype_of(*field, "field"), field->stride(0)};
+  return {.fixed = {},
+          .data = field->data_ptr(),
+          .dtype = dtype_of(*field, "field"),
+          .stride = field->stride(0)};
 }
 
 inline Geometry geometry_of(Pair side, Pair taps, Pair stride, const Field& field) {
@@ -33,10 +36,10 @@ inline Geometry geometry_of(Pair side, Pair taps, Pair stride, const Field& fiel
   const auto limit = [](int64_t step, int64_t size) {
     return int(smaller(step, larger<int64_t>(size, 1)));
   };
-  return {{int(taps.height), int(taps.width)},
-          {limit(stride.height, side.height), limit(stride.width, side.width)},
-          {int(side.height), int(side.width)},
-          field};
+  return {.taps = {int(taps.height), int(taps.width)},
+          .stride = {limit(stride.height, side.height), limit(stride.width, side.width)},
+          .side = {int(side.height), int(side.width)},
+          .field = field};
 }
 
 inline void require_groups(int64_t groups, int64_t channels, const char* name) {

@@ -1,9 +1,9 @@
 // Estimates of time, by which the CPU convolution picks its kernel, its plans and its threads.
 //
 // The unit is one vector multiply-add. The constants are estimates from profiles, not a fit. They
-// were checked as a whole by timing every choice in turn, on two AMD EPYC cores, for both passes of
-// 900 random layers with 1 to 1,024 channels, 7 to 80 pixels a side and 3 to 7 taps (600 with
-// AVX-512, 300 with AVX2). The estimates' choice took 3 to 5% longer than the best one in the
+// were checked as a whole by timing every plausible choice, on two AMD EPYC cores, for both passes
+// of 900 random layers with 1 to 1,024 channels a group, 7 to 80 pixels a side and 3 to 7 taps (600
+// with AVX-512, 300 with AVX2). The estimates' choice took 3 to 5% longer than the best one in the
 // geometric mean, and 2.9 times as long at worst. A plain rule (the direct kernel for groups
 // narrower than a vector, else the fewest multiplications) does nearly as well in the mean, but is
 // up to 4 times slower than this choice on layers with one input or output channel.
