@@ -15,7 +15,7 @@ from benchmarks.records import keep
 from fracconv import FracConv3d, fold, frac_conv3d, use_reference
 from fracconv.taps import taps_of
 
-SHAPES = [(1, 16, 24, 48, 48), (2, 32, 12, 32, 32), (1, 64, 16, 28, 28), (2, 128, 8, 14, 14)]
+SHAPES = [(2, 16, 16, 48, 48), (2, 32, 12, 32, 32), (1, 64, 16, 28, 28), (2, 128, 8, 14, 14)]
 FIELDS = {"narrow": (2.6, 2.4, 2.8), "deep": (6.4, 2.4, 2.8), "wide": (4.4, 6.3, 4.6)}
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last_3d}
 

@@ -119,7 +119,7 @@ def packed(weight: Tensor, axes: Sequence[Axis]) -> Tensor:
     for index in reversed(range(len(axes))):
         axis, dim = axes[index], 2 + index
         if axis.form == INTERPOLATED:
-            weight = torch.cat(weight.split(1, dim), 1)
+            weight = weight.movedim(dim, 1).flatten(1, 2).unsqueeze(dim)
         elif axis.form == FOLDED:
             weight = weight.to(torch.promote_types(dtype, torch.float32))
             shares = shares_and_slopes(axis.taps, axis.field, False)[0]

@@ -1,5 +1,7 @@
 """The convolution on signals and on volumes, both through torch.ops.fracconv.frac_conv2d."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
@@ -7,17 +9,18 @@ from torch import Tensor, fx
 from fracconv.autocast import autocast_conv
 from fracconv.backends import is_eager, is_exporting
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
-from fracconv.fallback.conv import describe_axes, exported_conv, growth_of
-from fracconv.fallback.sampling import tap_samples
+from fracconv.fallback.conv import exported_conv
 from fracconv.layout import is_channels_last
 from fracconv.ops.conv import frac_conv2d
+from fracconv.ops.depth import seen_in_depth
 from fracconv.reference.conv import acting_field
 from fracconv.standard_form import single_axes, standard_conv
-from fracconv.taps import fold
 from fracconv.tracing import record_call
 
-# With fewer, copying the input for each tap in depth costs more than the CPU kernels gain.
+# On a CPU, with fewer channels the copies cost more than the kernels gain: 16 lost, and 32 won.
 _FEWEST_CHANNELS = 32
+# torch gives a lone volume of up to this C x D x H to a conv3d that is ten times slower.
+_LARGEST_SLOW_VOLUME = 20480
 
 
 def frac_conv1d(
@@ -78,54 +81,38 @@ def frac_conv3d(
     last = not is_exporting() and is_channels_last(input.flatten(3))
     stride = [min(step, MAX_SIDE) for step in stride]
 
-    if not isinstance(field, Tensor) and _conv3d_is_faster(input, weight, groups):
+    if not isinstance(field, Tensor) and is_eager(input) and _conv3d_is_faster(input, weight):
         axes = single_axes(weight.shape[2:], field, stride)
         if all(axis.width <= axis.taps and axis.padding <= MAX_SIDE for axis in axes):
             return _laid_out(standard_conv(input, weight, bias, axes, groups), last)
 
     if isinstance(field, Tensor):
         field = acting_field(field, weight.shape[2:])
-    slices, weight = _seen_in_depth(input, weight, field, stride[0])
-    taps = list(weight.unbind(2))
-    if groups == 1:  # The taps in depth become further channels of one convolution.
-        stacked = [part.movedim(2, 4) if last else part for part in slices]
-        joined = torch.cat(stacked, 4 if last else 2)
-        slices, taps = [joined.movedim(4, 2) if last else joined], [torch.cat(taps, 1)]
+    # With one group, the taps in depth become further channels. Else each has its own convolution.
+    order = [0, 1, 4, 5, 2, 3] if last else [0, 1, 2, 3, 4, 5]
+    order = order if groups == 1 else [2, *(axis for axis in order if axis != 2)]
+    maps, weight = seen_in_depth(input, weight, field, stride[0], order)
+    if groups == 1:
+        parts = [(maps.flatten(2, 3), weight.transpose(1, 2).flatten(1, 2))]
+    else:
+        parts = list(zip(maps.unbind(2), weight.unbind(2), strict=True))
     output = None
-    for part, tap in zip(slices, taps, strict=True):
+    for part, taps in parts:
         term = frac_conv2d(
-            part.flatten(0, 1), tap, bias, field=field[1:], stride=stride[1:], groups=groups
+            part.flatten(0, 1), taps, bias, field=field[1:], stride=stride[1:], groups=groups
         )
         output, bias = term if output is None else output + term, None
     assert output is not None
-    return _laid_out(output.reshape(*slices[0].shape[:2], *output.shape[1:]).transpose(1, 2), last)
+    return _laid_out(output.reshape(*maps.shape[:2], *output.shape[1:]).transpose(1, 2), last)
 
 
-def _conv3d_is_faster(input: Tensor, weight: Tensor, groups: int) -> bool:
-    """If every axis folds into no more pixels than it has taps."""
-    if not is_eager(input):
-        return False
-    few = groups == 1 and min(weight.shape[:2]) < _FEWEST_CHANNELS
-    return not input.is_cpu or (few and input.dtype == torch.float32)
-
-
-def _seen_in_depth(
-    input: Tensor, weight: Tensor, field: tuple[float, ...] | Tensor, stride: int
-) -> tuple[list[Tensor], Tensor]:
-    """What each tap in depth sees, as (N, D, C, H, W), and the weight that goes with it."""
-    depth = describe_axes(field, weight)[0]
-    taps, side, known = depth.taps, depth.field, depth.known
-    if not depth.dilation and depth.pixels <= taps:  # Folded, so that the taps lie on slices.
-        folded = fold(weight.flatten(3), (known, None), growth_of(field))
-        weight, taps = folded.reshape(*folded.shape[:3], *weight.shape[3:]), int(depth.pixels)
-        side = known = float(taps)
-    elif taps == 1:
-        side = known = 1.0
-    samples = tap_samples(input.flatten(3), 2, taps, side, known, stride)
-    return [
-        sample.to(input.dtype).reshape(*sample.shape[:3], *input.shape[3:]).transpose(1, 2)
-        for sample in samples
-    ], weight
+def _conv3d_is_faster(input: Tensor, weight: Tensor) -> bool:
+    """If it needs no more products than there are taps. It makes no copy for each tap in depth."""
+    if not input.is_cpu:
+        return True
+    dense, few = weight.shape[1] == input.shape[1], min(weight.shape[:2]) < _FEWEST_CHANNELS
+    large = len(input) > 1 or math.prod(input.shape[:4]) > _LARGEST_SLOW_VOLUME
+    return dense and few and large and input.dtype == torch.float32
 
 
 def _laid_out(output: Tensor, channels_last: bool) -> Tensor:

@@ -68,6 +68,20 @@ def test_values_gradients_and_layout(device, dims, axes, groups, learned, channe
     assert (found[0].movedim(1, -1) if channels_last else found[0]).is_contiguous()
 
 
+@pytest.mark.parametrize("channels", [4, 32], ids=["torchs-conv3d", "folded-depth"])
+def test_narrow_fields_in_float32(device, channels):
+    x, weight, bias = (
+        torch.randn(2, channels, 9, 12, 12),
+        torch.randn(channels, channels, 3, 3, 3),
+        torch.randn(channels),
+    )
+    field = torch.tensor([2.6, 2.4, 3]).double()
+    output = frac_conv3d(*(t.to(device) for t in (x, weight, bias)), field=field.tolist())
+    assert_within_tolerance(
+        output, through_grid_sample(*in_float64([x, weight, bias]), field, (1, 1, 1), 1)
+    )
+
+
 def arguments(dims, device, dtype=torch.float64):
     shapes = (1, 2, *(3, 2, 3)[:dims]), (2, 2, *[3] * dims), (2,)
     tensors = [*map(torch.randn, shapes), torch.tensor([4.4, 2.6, 3.3][:dims])]
@@ -83,6 +97,9 @@ def test_gradcheck_and_gradgradcheck(device, dims):
     inputs = arguments(dims, device)
     assert torch.autograd.gradcheck(called(dims), inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(called(dims), inputs, fast_mode=True)
+    fixed = [*inputs[:3], inputs[3].tolist()]
+    assert torch.autograd.gradcheck(called(dims), fixed, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(called(dims), fixed, fast_mode=True)
 
 
 @pytest.mark.heavy
