@@ -21,13 +21,14 @@ SCENES = {"ordinary": (4, 640, 30, 80), "crowded": (2, 1024, 1000, 15)}
 
 def make_network(name: str, classes: int) -> Any:
     """Untrained, and ready to give a loss."""
-    ultralytics = import_ultralytics()
+    import_ultralytics()
+    from ultralytics.cfg import get_cfg
     from ultralytics.nn import tasks
 
     torch.manual_seed(0)
     kind = tasks.OBBModel if "obb" in name else tasks.DetectionModel
     network = kind(f"{name}.yaml", nc=classes, verbose=False)
-    network.args = ultralytics.cfg.get_cfg()
+    network.args = get_cfg()
     return network.train()
 
 

@@ -100,6 +100,14 @@ def test_the_five_tensors_are_the_originals(ultralytics, adapter, name, options,
                 torch.testing.assert_close(mine[compared], wanted[compared], check_dtype=boxes > 0)
 
 
+def test_the_assigner_reads_no_value_on_the_host(adapter):
+    # As on a GPU, an export cannot read them.
+    arguments = peer_arguments(as_aligned(make_scene(1, 4, 3, (64, 64))))
+    assigner = adapter.TaskAlignedAssigner(num_classes=3)
+    exported = torch.export.export(assigner, tuple(arguments)).module()
+    torch.testing.assert_close(exported(*arguments), assigner(*arguments))
+
+
 @pytest.mark.parametrize("name", ["yolo11n", "yolo26n", "yolo26n-obb"])
 def test_the_losses_and_their_gradients_are_the_same(adapter, name):
     network = make_network(name, classes=3)

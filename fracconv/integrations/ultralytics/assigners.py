@@ -71,16 +71,19 @@ class TaskAlignedAssigner(nn.Module):
             eps=self.eps,
         )
         positive, rows = rows >= 0, rows.clamp_(min=0)
-        (batch, count), boxes = rows.shape, truth.shape[1]
-        dtype = torch.promote_types(pd_scores.dtype, pd_bboxes.dtype)
-        scores = _zeros(target, (batch, count, self.num_classes), dtype)
-        if boxes == 0:
-            return rows + self.num_classes, torch.zeros_like(pd_bboxes), scores, positive, rows
-
-        labels = labels.clamp(min=0).gather(1, rows)
-        scores.scatter_(2, (labels * positive)[..., None], target.to(dtype)[..., None])
-        matched = truth.gather(1, rows[..., None].expand(-1, -1, self.box_size))
-        return labels, matched, scores, positive, rows
+        target = target.to(torch.promote_types(pd_scores.dtype, pd_bboxes.dtype))
+        if truth.shape[1] == 0:
+            labels, matched = rows + self.num_classes, torch.zeros_like(pd_bboxes)
+        else:
+            labels = labels.clamp(min=0).gather(1, rows)
+            matched = truth.gather(1, rows[..., None].expand(-1, -1, self.box_size))
+        return (
+            labels,
+            matched,
+            _by_class(target, labels * positive, self.num_classes),
+            positive,
+            rows,
+        )
 
 
 class RotatedTaskAlignedAssigner(TaskAlignedAssigner):
@@ -89,12 +92,15 @@ class RotatedTaskAlignedAssigner(TaskAlignedAssigner):
     box_size = 5
 
 
-def _zeros(like: Tensor, shape: tuple[int, int, int], dtype: torch.dtype) -> Tensor:
-    """On a CPU, faulting in fresh memory is most of the call. NumPy asks for huge pages."""
-    if not can_read_values(like) or like.numel() == 0:
-        return like.new_zeros(shape, dtype=dtype)
-    memory = np.empty((*shape[:2], shape[2] * dtype.itemsize), np.uint8)
-    return torch.from_numpy(memory).view(dtype).zero_()
+def _by_class(target: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """(B, A, C): each target at its label, and 0 elsewhere."""
+    target, labels = target[..., None], labels[..., None]
+    if not can_read_values(target) or target.numel() == 0:
+        # A GPU's scatter would sort, since Ultralytics asks for deterministic algorithms.
+        return target * (labels == torch.arange(classes, device=labels.device))
+    # On a CPU, faulting in fresh memory is most of the call. NumPy asks for huge pages.
+    memory = np.empty((*target.shape[:2], classes * target.element_size()), np.uint8)
+    return torch.from_numpy(memory).view(target.dtype).zero_().scatter_(2, labels, target)
 
 
 @contextlib.contextmanager
