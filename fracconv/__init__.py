@@ -3,6 +3,7 @@
 from fracconv import reference
 from fracconv.assign_options import DYNAMIC_K_RULES, MAX_TOP_M
 from fracconv.backends import backend, use_reference
+from fracconv.gpu import ConvRoutes, conv_route, force_gpu_route
 from fracconv.layers import FracConv, FracConv1d, FracConv2d, FracConv3d, SimAM
 from fracconv.ops.assign import dynamic_k_assign, task_aligned_assign
 from fracconv.ops.conv import frac_conv2d
@@ -21,6 +22,7 @@ __all__ = [
     "MAX_TOP_M",
     "AlignedAssignment",
     "Assignment",
+    "ConvRoutes",
     "ConvergenceSchedule",
     "Conversion",
     "FracConv",
@@ -30,10 +32,12 @@ __all__ = [
     "SimAM",
     "backend",
     "batch_norm_silu",
+    "conv_route",
     "convert",
     "countable",
     "dynamic_k_assign",
     "fold",
+    "force_gpu_route",
     "frac_conv1d",
     "frac_conv2d",
     "frac_conv3d",

@@ -51,7 +51,7 @@ def _fuse_modules(for_training: bool, layer: Any, *rest: Any) -> nn.Module:
     return nn.Sequential(layer, *rest).train(layer.training) if rest else layer
 
 
-def teach_imported_libraries(layer: type[nn.Module], plain: type[nn.Module]) -> None:
+def teach_imported_libraries(layer: Any, plain: type[nn.Module]) -> None:
     """Called as a layer is made or unpickled, by when the library that it is for is imported."""
     # Ultralytics imports thop only as it starts to count.
     if "thop" in sys.modules or ("ultralytics" in sys.modules and importlib.util.find_spec("thop")):

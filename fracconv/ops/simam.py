@@ -9,6 +9,7 @@ from fracconv.backends import runs_natively
 from fracconv.checks import check_four_dimensions, check_simam
 from fracconv.fallback import simam as fallback
 from fracconv.layout import empty_map
+from fracconv.ops.clusters import simam_kernels_work
 from fracconv.ops.library import (
     LIBRARY,
     backward_is_native,
@@ -43,7 +44,7 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
         return simam(input.unsqueeze(2), e_lambda).squeeze(2)
     if input.dim() == 5:
         return simam(input.flatten(2, 3), e_lambda).reshape(input.shape)
-    if not runs_natively(input):
+    if not runs_natively(input) or (input.is_cuda and not simam_kernels_work(input.device)):
         return fallback.simam(input, e_lambda)
     output: Tensor = _forward(input, e_lambda)[0]
     return output
