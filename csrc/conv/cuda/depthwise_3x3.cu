@@ -18,8 +18,7 @@
 // a sample from step 1 times x interpolated along y, and the field's follows from the slopes of the
 // two interpolations. The backward kernel adds those up on its way, with x in the delay line too.
 #include "conv/cuda/depthwise_3x3.h"
-#include "conv/cuda/depthwise_rows.cuh"
-#include "conv/cuda/depthwise_sums.cuh"
+#include "conv/cuda/depthwise_maths.cuh"
 
 namespace fracconv::depthwise_3x3 {
 namespace {
@@ -34,128 +33,7 @@ struct Launch {
   bool flipped;
   const T* input;  // These two are for the gradients of the weight and the field.
   BlockSums sums;
-};
-
-template <typename Words>
-struct Filter {
-  float weight[Words::kChannels][3][3], bias[Words::kChannels];
-
-  template <typename T>
-  __device__ __forceinline__ Filter(const Launch<T>& launch, int channel) {
-#pragma unroll
-    for (int c = 0; c < Words::kChannels; ++c) {
-      const T* taps = launch.weight + (channel + c) * kTaps;
-#pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        weight[c][tap / 3][tap % 3] = widen(taps[launch.flipped ? kTaps - 1 - tap : tap]);
-      }
-      bias[c] = launch.bias ? widen(launch.bias[channel + c]) : 0;
-    }
-  }
-};
-
-// Step 2's results: by row of weights, and by element of the word.
-template <int kWidth>
-struct RowProducts {
-  float of[3][kWidth];
-};
-
-template <typename Words>
-__device__ __forceinline__ RowProducts<Words::kWidth> multiply(
-    const Filter<Words>& filter, const RowSamples<Words::kWidth>& samples) {
-  RowProducts<Words::kWidth> products;
-#pragma unroll
-  for (int i = 0; i < Words::kWidth; ++i) {
-#pragma unroll
-    for (int a = 0; a < 3; ++a) {
-      const float (&weights)[3] = filter.weight[i % Words::kChannels][a];
-      products.of[a][i] = weights[0] * samples.value[0][i] + weights[1] * samples.value[1][i] +
-                          weights[2] * samples.value[2][i];
-    }
-  }
-  return products;
-}
-
-// Step 3. The top taps' part of an output goes through the delay line, gains the middle taps' part,
-// and goes through again.
-template <typename Words>
-struct OutputRows {
-  static constexpr int kWidth = Words::kWidth;
-  using Waiting = Both<Pack<float, kWidth>>;  // The top's part, and the top's and middle's.
-
-  float last_top[kWidth] = {}, last_bottom[kWidth] = {};
-  Pack<float, kWidth> last_two_parts = {};
-
-  // What rows of zeros leave in the line.
-  __device__ __forceinline__ static Waiting blank(const Filter<Words>& filter) {
-    float top[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) top[i] = filter.bias[i % Words::kChannels];
-    return {.first = Pack<float, kWidth>::from(top), .second = {}};
-  }
-
-  // Takes row r's products, and gives output row r - n - 1.
-  __device__ __forceinline__ Word<Words> next(const RowProducts<kWidth>& products,
-                                              const Filter<Words>& filter, float fraction,
-                                              const DelayLine& line) {
-    const float rest = 1 - fraction;
-    float top[kWidth], two_parts[kWidth], output[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      top[i] =
-          filter.bias[i % Words::kChannels] + fraction * last_top[i] + rest * products.of[0][i];
-    }
-    const Waiting waited = line.exchange(Waiting{Pack<float, kWidth>::from(top), last_two_parts});
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      two_parts[i] = waited.first[i] + products.of[1][i];
-      output[i] = waited.second[i] + rest * last_bottom[i] + fraction * products.of[2][i];
-      last_top[i] = products.of[0][i], last_bottom[i] = products.of[2][i];
-    }
-    last_two_parts = Pack<float, kWidth>::from(two_parts);
-    return Word<Words>::from(output);
-  }
-};
-
-// The backward pass's view of x from row r: the rows r + n + 1, r + n, r, r - n and r - n - 1. A
-// row goes through the delay line twice, as a part of an output does.
-template <typename Words>
-struct InputRows {
-  static constexpr int kWidth = Words::kWidth;
-  using Waiting = Both<Word<Words>>;
-
-  int offset;  // Of its part of a slot of the line.
-  Word<Words> near_ahead = {}, here = {}, far_behind = {};
-
-  // Takes row r + n + 1 of x, and adds row r's terms to `sums`.
-  __device__ __forceinline__ void next(Word<Words> far_ahead, const RowSamples<kWidth>& samples,
-                                       const RowProducts<kWidth>& products,
-                                       const Filter<Words>& filter, float fraction,
-                                       const DelayLine& line, ThreadSums<Words::kChannels>& sums) {
-    const Waiting waited = line.exchange(Waiting{far_ahead, here}, offset);
-    const Word<Words> near_behind = waited.second;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const int c = i % Words::kChannels;
-      const float slope_ahead = far_ahead[i] - near_ahead[i];
-      const float slope_behind = far_behind[i] - near_behind[i];
-      // The top taps carry row r down to the rows ahead, so it is those of x that they meet.
-      const float met[3] = {near_ahead[i] + fraction * slope_ahead, here[i],
-                            near_behind[i] + fraction * slope_behind};
-      sums.field[0] += slope_ahead * products.of[0][i];
-      sums.field[0] += slope_behind * products.of[2][i];
-#pragma unroll
-      for (int b = 0; b < 3; ++b) {
-#pragma unroll
-        for (int a = 0; a < 3; ++a) sums.weight[c][a][b] += met[a] * samples.value[b][i];
-        if (b == 1) continue;
-        const auto& weights = filter.weight[c];
-        sums.field[1] += samples.slope[b][i] *
-                         (weights[0][b] * met[0] + weights[1][b] * met[1] + weights[2][b] * met[2]);
-      }
-    }
-    near_ahead = far_ahead, here = waited.first, far_behind = near_behind;
-  }
+  bool with_field;  // Its gradient is a quarter of the backward pass's arithmetic.
 };
 
 template <typename Words, bool kWithSums>
@@ -168,7 +46,7 @@ constexpr int kLinesAt = Stage<Words>::kBytes + round_up(sizeof(Schedule), kLine
 
 // The thread's part in the schedule's current walk. The whole block must call this.
 template <bool kWithSums, typename Words, typename T>
-__device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedule schedule,
+__device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedule& schedule,
                                           const Filter<Words>& filter,
                                           ThreadSums<Words::kChannels>& sums) {
   const T* source = launch.source.template as<const T>();
@@ -185,31 +63,30 @@ __device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedul
   const bool loads_margin = has_channel && margin_column < columns.end;
   const Stage<Words> stage(schedule.in_stage, seat.channel, columns, column, margin_column);
 
-  const int top = rows.with_gaps(rows.begin), lag = rows.reach + 1;
-  const unsigned read_rows = rows.with_gaps(rows.end - 1) + 1 - top;
-  const unsigned own_rows = works ? smaller(rows.length, rows.end) : 0;
-  const auto column_of = [&]<typename E>(E* tensor, int column, int first_row, unsigned count) {
-    const int64_t offset = walk.start + schedule.in_tensor.to(seat.channel, column) +
-                           int64_t{first_row} * int(schedule.row_bytes);
-    return Column<Words, E>(tensor, offset, count, schedule.row_bytes);
+  const int lag = rows.reach + 1;
+  const auto first_byte = [&](int column, int row) {
+    return walk.start + schedule.in_tensor.to(seat.channel, column) +
+           int64_t{row} * int(walk.read.bytes);
   };
-  const auto own = column_of(source, column, top, works ? read_rows : 0);
-  const auto margin = column_of(source, columns.with_gaps(margin_column), top, read_rows);
+  const Column<Words, const T> own(source, first_byte(column, walk.top));
+  const Column<Words, const T> margin(source,
+                                      first_byte(columns.with_gaps(margin_column), walk.top));
   // Each product with x is counted once, by the walk that owns x's row. To the others it is zero.
-  const auto input = column_of(launch.input, column, 0, own_rows);
-  const auto result = column_of(launch.result, column, 0, launch.result ? own_rows : 0);
+  const Column<Words, const T> input(launch.input, first_byte(column, 0));
+  const Column<Words, T> result(launch.result, first_byte(column, 0));
 
-  Word<Words> next_own[kChunkRows], next_margin[kChunkRows] = {}, next_input[kChunkRows];
+  Word<Words> next_own[kChunkRows] = {}, next_margin[kChunkRows] = {}, next_input[kChunkRows] = {};
   const auto load_chunk = [&](int row) {
-    const unsigned first = rows.with_gaps(row) - top;  // No chunk straddles a gap.
+    const unsigned first = rows.with_gaps(row) - walk.top;  // No chunk straddles a gap.
 #pragma unroll
-    for (int i = 0; i < kChunkRows; ++i) {
-      next_own[i] = own.read(first + i);
-      if (kWithSums) next_input[i] = input.read(row + lag + i);
+    for (int i = 0; works && i < kChunkRows; ++i) {
+      next_own[i] = own.read(walk.read, first + i);
+      if (kWithSums) next_input[i] = input.read(walk.own, row + lag + i);
     }
-    if (!loads_margin) return;
 #pragma unroll
-    for (int i = 0; i < kChunkRows; ++i) next_margin[i] = margin.read(first + i);
+    for (int i = 0; loads_margin && i < kChunkRows; ++i) {
+      next_margin[i] = margin.read(walk.read, first + i);
+    }
   };
   int row = rows.begin & -kChunkRows;
   load_chunk(row);
@@ -223,26 +100,38 @@ __device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedul
   OutputRows<Words> outputs;
   InputRows<Words> inputs{.offset =
                               (threads - rank) * int{sizeof(Outputs)} + rank * int{sizeof(Inputs)}};
-  if (works) {
-    // Fills the line as the rows before the first would have.
-    if constexpr (kWithSums) inputs.here = input.read(row);
+  // Fills the line as the rows before the first would have.
+  if (kWithSums && works) inputs.here = input.read(walk.own, row);
 #pragma unroll 1
-    for (int ahead = 0; ahead <= rows.reach; ++ahead) {
+  for (int filled = 0; works && filled < lag; filled += kChunkRows) {
+    Word<Words> ahead[kChunkRows];
+#pragma unroll
+    for (int i = 0; kWithSums && i < kChunkRows; ++i) {
+      ahead[i] = input.read(walk.own, filled + i < lag ? row + filled + i : -1);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunkRows && filled + i < lag; ++i) {
       line.step();
       line.put(outputs.blank(filter));
       if constexpr (kWithSums) {
-        inputs.near_ahead = input.read(row + ahead);
-        line.put(Inputs{.first = inputs.near_ahead, .second = {}}, inputs.offset);
+        inputs.near_ahead = ahead[i];
+        line.put(Inputs{.first = ahead[i], .second = {}}, inputs.offset);
       }
     }
   }
 
+  const float x_fraction = schedule.x.fraction, y_fraction = schedule.y.fraction;
+  const Rows written = {.count = launch.result ? walk.own.count : 0, .bytes = walk.own.bytes};
   const auto finish_row = [&](int row, const RowProducts<Words::kWidth>& products) {
     line.step();
-    const Word<Words> word = outputs.next(products, filter, schedule.y.fraction, line);
-    result.write(row - lag, word);
+    const Word<Words> word = outputs.next(products, filter, y_fraction, line);
+    result.write(written, row - lag, word);
   };
-  for (; row < rows.end; row += kChunkRows) {
+  // The compiler interleaves all the rows between two tests of the end. With more than four
+  // elements under way, it runs out of registers.
+  constexpr int kRowsAtOnce = kChunkRows / Words::kWidth;
+  const int end = (rows.end + kRowsAtOnce - 1) & -kRowsAtOnce;
+  for (; row < end; row += kChunkRows) {
     if (works) stage.put_own(next_own);
     if (loads_margin) stage.put_margin(next_margin);
     Word<Words> input_words[kChunkRows];
@@ -250,45 +139,53 @@ __device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedul
     for (int i = 0; kWithSums && i < kChunkRows; ++i) input_words[i] = next_input[i];
     load_chunk(row + kChunkRows);  // It arrives while this one is worked on.
     __syncthreads();
-    if (works) {
+    const auto work = [&](auto with_field) {
 #pragma unroll
       for (int i = 0; i < kChunkRows; ++i) {
-        const auto samples = stage.sample(i, schedule.x.fraction);
+        if (i == kRowsAtOnce && row + i == end) break;
+        const auto samples = stage.sample(i, x_fraction);
         const auto products = multiply(filter, samples);
         finish_row(row + i, products);
         if constexpr (kWithSums) {
-          inputs.next(input_words[i], samples, products, filter, schedule.y.fraction, line, sums);
+          inputs.template next<with_field.value>(input_words[i], samples, products, filter,
+                                                 y_fraction, line, sums);
         }
       }
-    }
+    };
+    if (works) kWithSums&& launch.with_field ? work(std::true_type{}) : work(std::false_type{});
     __syncthreads();
   }
   // The last outputs are still in the line, waiting for rows below the map.
 #pragma unroll 1
-  for (; works && row < int(own_rows) + lag; ++row) finish_row(row, {});
+  for (row = end; works && row < int(written.count) + lag; ++row) finish_row(row, {});
 }
 
-// Two blocks must fit a multiprocessor, and the sums take a thread from about 80 registers to 128.
+// These leave a thread 128 registers with the sums. Without, it has 96 for two elements and 64 for
+// one.
 template <bool kWithSums>
 constexpr int kMostThreads = kWithSums ? 256 : kMaxThreads;
+template <typename Words, bool kWithSums>
+constexpr int kBlocksThatFit = kWithSums || Words::kWidth == 2 ? 2 : 3;
 
 template <typename Words, bool kWithSums>
-__global__ void __launch_bounds__(kMostThreads<kWithSums>)
+__global__ void __launch_bounds__(kMostThreads<kWithSums>, kBlocksThatFit<Words, kWithSums>)
     depthwise_3x3_kernel(Launch<typename Words::Element> launch) {
   const Tiling& tiling = launch.tiling;
   const Map& map = launch.source;
-  // It stays in shared memory, where what only the next walk needs takes up no registers.
+  const int channel = Tile::first_channel(tiling) +
+                      Seat::of<Words>(tiling.groups_are_planes, tiling.group_threads).channel;
+  const Filter<Words> filter(launch.weight, kWithSums ? nullptr : launch.bias,
+                             smaller(channel, int(map.channels) - Words::kChannels),
+                             kWithSums || launch.flipped);
+  // The schedule stays in shared memory, where what only the next walk needs takes up no registers.
   auto& schedule = *reinterpret_cast<Schedule*>(shared_memory<char>() + Stage<Words>::kBytes);
   if (threadIdx.x == 0) {
     schedule = Schedule::of<Words>(tiling, launch.geometry, map);
     schedule.next_walk<Words>(tiling, map);
   }
   Stage<Words>::write_zeros();
-  const Seat seat = Seat::of<Words>(tiling.groups_are_planes, tiling.group_threads);
   __syncthreads();
 
-  const Filter<Words> filter(
-      launch, schedule.tile.channel + (seat.channel < schedule.tile.channels ? seat.channel : 0));
   ThreadSums<Words::kChannels> sums = {};
   while (true) {
     walk_down<kWithSums>(launch, schedule, filter, sums);
@@ -343,7 +240,8 @@ void run(const ConvParams& params, bool is_backward, Context& context) {
                    .bias = is_backward ? nullptr : static_cast<const T*>(params.bias),
                    .flipped = is_backward,
                    .input = map.as<const T>(),
-                   .sums = sums});
+                   .sums = sums,
+                   .with_field = params.grad_field != nullptr});
   if (!kWithSums) return;
   add_blocks({.table = sums.weight,
               .rows = pixel_tiles,

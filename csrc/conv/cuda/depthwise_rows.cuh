@@ -24,37 +24,34 @@ __device__ __forceinline__ T pinned(T value) {
 template <typename Words, typename T>
 class Column {
  public:
-  __device__ __forceinline__ Column(T* tensor, int64_t first_byte, unsigned rows,
-                                    unsigned row_bytes)
-      : top_(pinned(reinterpret_cast<uint64_t>(tensor) + first_byte)),
-        rows_(rows),
-        row_bytes_(row_bytes) {}
+  __device__ __forceinline__ Column(T* tensor, int64_t first_byte)
+      : top_(pinned(reinterpret_cast<uint64_t>(tensor) + first_byte)) {}
 
-  __device__ __forceinline__ Word<Words> read(unsigned row) const {
-    T* address = address_of(row);
+  __device__ __forceinline__ Word<Words> read(Rows rows, unsigned row) const {
+    T* address = address_of(rows, row);
     Word<Words> word = {};
-    if (row < rows_) word = Word<Words>::at(address);
+    if (row < rows.count) word = Word<Words>::at(address);
     return word;
   }
-  __device__ __forceinline__ void write(unsigned row, Word<Words> word) const {
-    T* address = address_of(row);
-    if (row < rows_) Word<Words>::at(address) = word;
+  __device__ __forceinline__ void write(Rows rows, unsigned row, Word<Words> word) const {
+    T* address = address_of(rows, row);
+    if (row < rows.count) Word<Words>::at(address) = word;
   }
 
  private:
   // Pinned, this is one instruction. Left to itself the compiler spends up to six, and by moving
   // them under the test of the row it ties up so many registers that the kernel spills.
-  __device__ __forceinline__ T* address_of(unsigned row) const {
-    T* address = reinterpret_cast<T*>(pinned(top_ + uint64_t{row} * pinned(row_bytes_)));
+  __device__ __forceinline__ T* address_of(Rows rows, unsigned row) const {
+    const uint64_t address = pinned(top_ + uint64_t{row} * pinned(rows.bytes));
 #ifdef __CUDA_ARCH__
-    __builtin_assume(__isGlobal(address));
+    return static_cast<T*>(__cvta_global_to_generic(address));  // Says which memory it is in.
+#else
+    return reinterpret_cast<T*>(address);
 #endif
-    return address;
   }
 
   const uint64_t
       top_;  // Not a pointer, because it and the rows' addresses may lie outside the tensor.
-  const unsigned rows_, row_bytes_;  // Unsigned, so that one comparison tests both ends.
 };
 
 // One row sampled at the three taps along x, for each element of a word.
@@ -68,8 +65,9 @@ struct RowSamples {
 // of a Window, and then a line of zeros, which stands for all that is outside the map.
 template <typename Words>
 class Stage {
-  using T = typename Words::Element;
-  static constexpr int kZerosAt = 2 * kMaxThreads * sizeof(Word<Words>);
+  using T = typename Words::Staged;
+  using Staged = Pack<T, Words::kWidth>;
+  static constexpr int kZerosAt = 2 * kMaxThreads * sizeof(Staged);
   static constexpr int kRowBytes = kZerosAt + kLineBytes;
   static constexpr int kReads = Words::kPixels + 1;  // Columns that a word reads for an outer tap.
 
@@ -106,7 +104,7 @@ class Stage {
   }
 
   __device__ __forceinline__ RowSamples<Words::kWidth> sample(int row, float fraction) const {
-    const Word<Words> own = at<Word<Words>>(row, own_);
+    const Staged own = at<Staged>(row, own_);
     Pack<T, Words::kChannels> left[kReads], right[kReads];
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
@@ -134,7 +132,13 @@ class Stage {
   }
   __device__ __forceinline__ static void put(int byte, const Word<Words> (&words)[kChunkRows]) {
 #pragma unroll
-    for (int row = 0; row < kChunkRows; ++row) at<Word<Words>>(row, byte) = words[row];
+    for (int row = 0; row < kChunkRows; ++row) {
+      if constexpr (Words::kWidth == 1) {
+        at<float>(row, byte) = words[row][0];
+      } else {
+        at<Staged>(row, byte) = words[row];
+      }
+    }
   }
 
   int own_, margin_, left_[kReads], right_[kReads];  // Bytes from the start of a row.

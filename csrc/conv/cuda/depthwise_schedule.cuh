@@ -64,9 +64,16 @@ struct Strides {
   }
 };
 
+// Unsigned, so that one comparison tests both ends.
+struct Rows {
+  unsigned count, bytes;
+};
+
 struct Walk {
   int64_t start;  // Bytes from a tensor's start to the first output of the tile's first channel.
   Window rows, columns;
+  int top;  // The first row that is read, from the first output.
+  Rows read, own;
   int first_column;              // Within the tile.
   int first_thread, end_thread;  // Those whose turn it is.
   bool is_last;
@@ -78,7 +85,6 @@ class Schedule {
   OuterTaps y, x;
   int group_threads;
   int line_threads;  // How many threads the delay lines are divided among.
-  unsigned row_bytes;
   Strides<int64_t> in_tensor;
   Strides<int> in_stage;
   Walk walk;  // The current one.
@@ -88,15 +94,15 @@ class Schedule {
                                                 const Map& map) {
     constexpr int kMostTurns = 4;  // For the delay lines' sake. Reading rows again is no dearer.
     constexpr int kSize = sizeof(typename Words::Element);
+    constexpr int kStagedSize = sizeof(typename Words::Staged);
     Schedule schedule{};
     schedule.group_threads = tiling.group_threads;
     schedule.tile = Tile::of(tiling, map);
     schedule.y = OuterTaps::of(geometry, 0), schedule.x = OuterTaps::of(geometry, 1);
-    schedule.row_bytes = unsigned(map.width * map.pixel_stride() * kSize);
     schedule.in_tensor = {.channel = map.channel_stride() * kSize,
                           .column = int(map.pixel_stride()) * kSize};
-    schedule.in_stage = {.channel = (map.channels_last ? 1 : tiling.columns) * kSize,
-                         .column = (map.channels_last ? tiling.channels : 1) * kSize};
+    schedule.in_stage = {.channel = (map.channels_last ? 1 : tiling.columns) * kStagedSize,
+                         .column = (map.channels_last ? tiling.channels : 1) * kStagedSize};
 
     int groups = tiling.groups;
     // Even, to keep the slots aligned.
@@ -128,11 +134,18 @@ class Schedule {
     const int groups = smaller(turn_groups_, tile_groups - next_group_);
     const int skipped = planes ? 0 : next_group_ * Words::kPixels;
     const int row = tile.row + next_row_, column = tile.column + skipped;
+    const Window rows =
+        Window::of(row, smaller(walk_rows_, tiling.rows - next_row_), y.reach, height);
+    const int top = rows.with_gaps(rows.begin);
+    const unsigned row_bytes = width * in_tensor.column;
     walk = {.start = map.index(tile.image, tile.channel, int64_t{row} * width + column) *
                      int{sizeof(typename Words::Element)},
-            .rows = Window::of(row, smaller(walk_rows_, tiling.rows - next_row_), y.reach, height),
+            .rows = rows,
             .columns = Window::of(column, planes ? width : groups * Words::kPixels, x.reach, width,
                                   Words::kPixels),
+            .top = top,
+            .read = {.count = unsigned(rows.with_gaps(rows.end - 1) + 1 - top), .bytes = row_bytes},
+            .own = {.count = unsigned(smaller(rows.length, rows.end)), .bytes = row_bytes},
             .first_column = skipped,
             .first_thread = next_group_ * tiling.group_threads,
             .end_thread = (next_group_ + groups) * tiling.group_threads};

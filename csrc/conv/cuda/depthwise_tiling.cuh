@@ -19,6 +19,8 @@ struct Packing {
   using Element = T;
   static constexpr int kChannels = kChannelCount, kPixels = kPixelCount;
   static constexpr int kWidth = kChannels * kPixels;
+  // What an element is in shared memory. A lone one is widened once, not by each of its readers.
+  using Staged = std::conditional_t<kWidth == 1, float, T>;
 };
 
 template <typename Words>
@@ -88,11 +90,15 @@ struct Tile {
   int channels;                     // Fewer than the tiling's at the end of an image.
   int pixel_tile;                   // Counts the tiles of the batch that have these channels.
 
+  // Channels come first: in a channels-last tensor, those blocks share lines of memory.
+  __device__ __forceinline__ static int first_channel(const Tiling& tiling) {
+    return int(blockIdx.x % tiling.channel_tiles) * tiling.channels;
+  }
+
   __device__ __forceinline__ static Tile of(const Tiling& tiling, const Map& map) {
-    // Channels come first: in a channels-last tensor, those blocks share lines of memory.
     const unsigned pixel_tile = blockIdx.x / tiling.channel_tiles;
     const unsigned row_of_tiles = pixel_tile / tiling.column_tiles;
-    const int channel = int(blockIdx.x % tiling.channel_tiles) * tiling.channels;
+    const int channel = first_channel(tiling);
     return {.image = int(row_of_tiles / tiling.row_tiles),
             .channel = channel,
             .column = int(pixel_tile % tiling.column_tiles) * tiling.columns,

@@ -235,9 +235,9 @@ void run(void (*kernel)(Launch<T, kInputs>), int pack_width, const SimamParams& 
   });
   if (on_chip) return start(*on_chip, Phase::whole, nullptr);
 
-  Plan plan = plan_in_pieces(work);
+  auto [plan, batch] = plan_batches(work);
   Tiling& tiling = plan.tiling;
-  const int64_t slabs = tiling.end_slab, batch = slabs_per_batch(work, tiling);
+  const int64_t slabs = tiling.end_slab;
   Real* piece_sums = context.scratch<Real>(batch * tiling.pieces * work.sums * tiling.columns());
   for (; tiling.first_slab < slabs; tiling.first_slab += batch) {
     tiling.end_slab = smaller(tiling.first_slab + batch, slabs);

@@ -61,6 +61,8 @@ struct Workload {
     return next_power_of_two(image_packs, smaller(kLineBytes / pack_bytes, int{kWarp}));
   }
 
+  int narrowest_slab() const { return smaller(widest_slab(), kSectorBytes / pack_bytes); }
+
   // For the whole tensor. `rows_per_thread` is what a thread holds at a time, if not all its rows.
   Plan plan(Team team, int pieces, bool clustered, int64_t rows_per_thread = INT32_MAX) const {
     constexpr int kLeastThreads = 128;
@@ -107,9 +109,8 @@ std::optional<Plan> plan_on_chip(const Workload& work, Launchable launchable) {
     return plan.grid.shared_bytes <=
            shared_memory_for_each_of(kResidentThreads / plan.grid.threads);
   };
-  const int narrowest = smaller(work.widest_slab(), kSectorBytes / work.pack_bytes);
   for (const int largest : {kResidentThreads / 2, kResidentThreads}) {
-    for (int columns = work.widest_slab(); columns >= narrowest; columns /= 2) {
+    for (int columns = work.widest_slab(); columns >= work.narrowest_slab(); columns /= 2) {
       for (int size = work.smallest_team(columns, largest); size <= largest; size *= 2) {
         const Plan plan = work.plan({.size = size, .columns = columns}, 1, false);
         if (fits(plan)) return plan;
@@ -124,12 +125,12 @@ std::optional<Plan> plan_on_chip(const Workload& work, Launchable launchable) {
 }
 
 // A plan for slabs that must be read twice.
-inline Plan plan_in_pieces(const Workload& work) {
+inline Plan plan_in_pieces(const Workload& work, int columns) {
   // With these, two blocks fit the 64 KB of the smallest GPU.
   constexpr int kThreads = kResidentThreads / 2, kBytesPerThread = 128;
   // Each piece reads the sums of all the others. It must be this many times larger than they are.
   constexpr int kPieceToSums = 4;
-  const int columns = work.widest_slab(), steps = kBytesPerThread / work.pack_bytes / work.inputs;
+  const int steps = kBytesPerThread / work.pack_bytes / work.inputs;
   const double most_pieces =
       sqrt(double(work.rows) * work.pack_bytes / (kPieceToSums * work.sums * work.sum_bytes));
   const int64_t full_pieces = ceil_div(work.rows, kThreads / columns * steps);
@@ -137,20 +138,32 @@ inline Plan plan_in_pieces(const Workload& work) {
                    int(smaller(full_pieces, int64_t(most_pieces) + 1)), false, steps);
 }
 
-// How many slabs to read twice before moving on, so that the second read comes from the L2 cache.
-// All of them, if so few fit that the launches would cost more than the read from memory.
-inline int64_t slabs_per_batch(const Workload& work, const Tiling& tiling) {
-  // The inputs get a third of the cache: the result passes through it too.
-  const int64_t room = device_attribute(cudaDevAttrL2CacheSize) / 3;
+struct Batches {
+  Plan plan;
+  int64_t slabs_each;
+};
+
+// Slabs that are read twice go in batches, so that the second read comes from the L2 cache. They go
+// all at once if so few fit that the launches would cost more than a second read from memory.
+inline Batches plan_batches(const Workload& work) {
   // Memory feeds a multiprocessor about 10 KB a microsecond, and two launches idle it for about 6.
   constexpr int64_t kLeastBytesEach = 64 * 1024;
-  const int64_t slab_bytes = work.rows * tiling.columns() * work.pack_bytes * work.inputs;
-  const int64_t slabs = tiling.end_slab, fitting = room / slab_bytes;
-  const int multiprocessors = multiprocessor_count();
-  if (room < kLeastBytesEach * multiprocessors || fitting * tiling.pieces < multiprocessors) {
-    return slabs;
+  constexpr int kLeastBlocksEach = 2;
+  // The inputs get a third of the cache: the result passes through it too.
+  const int64_t room = device_attribute(cudaDevAttrL2CacheSize) / 3;
+  const int multiprocessors = multiprocessor_count(), widest = work.widest_slab();
+  // Slabs half as wide give twice the blocks.
+  for (const int columns : {widest, larger(widest / 2, work.narrowest_slab())}) {
+    const Plan plan = plan_in_pieces(work, columns);
+    const int64_t slabs = plan.tiling.end_slab;
+    const int64_t fitting = room / (work.rows * columns * work.pack_bytes * work.inputs);
+    if (room >= kLeastBytesEach * multiprocessors &&
+        fitting * plan.tiling.pieces >= kLeastBlocksEach * multiprocessors) {
+      return {.plan = plan, .slabs_each = ceil_div(slabs, ceil_div(slabs, fitting))};
+    }
   }
-  return ceil_div(slabs, ceil_div(slabs, fitting));
+  const Plan plan = plan_in_pieces(work, widest);
+  return {.plan = plan, .slabs_each = plan.tiling.end_slab};
 }
 
 }  // namespace fracconv
