@@ -135,8 +135,7 @@ def cuda_kernels(csrc: Path = CSRC) -> list[Path]:
 def architectures_of(source: Path, wanted: list[str]) -> list[str]:
     line = re.search(r"^// Architectures: (.+)$", source.read_text("utf-8"), re.MULTILINE)
     if not line:
-        hopper = source.name == "fused.cu" and "hopper.cuh" in source.read_text("utf-8")
-        return ["sm_90a"] if hopper else wanted
+        return wanted
     if not line[1].startswith("from sm_"):
         return line[1].split()
     oldest = int(line[1].removeprefix("from sm_"))

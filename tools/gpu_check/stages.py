@@ -15,8 +15,10 @@ FOR_BENCHMARKS = ("torchvision", "matplotlib", "rich")
 FOR_ZOO = (*FOR_BENCHMARKS, "accelerate", "cv2", "lxml", "psutil", "safetensors", "timm", "typer")
 # With these a newer GPU runs the code that older ones run.
 NO_CLUSTERS, MMA = {"FRACCONV_CLUSTERS": "0"}, {"FRACCONV_CONV_ROUTE": "mma"}
+# A kernel that fails its self-check must fail the step, and not be replaced by a slower route.
+NO_STEPPING_ASIDE = {"PYTHONWARNINGS": "error:fracconv:RuntimeWarning"}
 DEPTHWISE = ["tests/conv", "-k", "depthwise"]
-DENSE = ["tests/conv", "-k", "not depthwise"]
+DENSE = ["tests/conv", "tests/test_self_checks.py", "-k", "not depthwise"]
 
 
 @dataclass
@@ -52,7 +54,7 @@ class Stages:
                 name,
                 [*PYTHON, zoo.__name__, name, *options],
                 FOR_ZOO,
-                {} if name == "speed" else {"OMP_NUM_THREADS": "2"},
+                NO_STEPPING_ASIDE | ({} if name == "speed" else {"OMP_NUM_THREADS": "2"}),
                 timed=name == "speed",
             )
             for name in zoo.CHECKS
@@ -74,7 +76,7 @@ class Stages:
 
     def library(self) -> list[Step]:
         """Streams, graphs, torch.compile, large tensors and bad arguments."""
-        ignored = [f"--ignore=tests/{op}" for op in ("simam", "assign", "conv")]
+        ignored = [f"--ignore=tests/{op}" for op in ("simam", "assign", "conv", "test_self_checks.py")]
         return [self._tests("tests", ["tests", *ignored])]
 
     def _pytest(self, selection: list[str]) -> list[str]:
@@ -110,8 +112,8 @@ class Stages:
     ) -> Step:
         device = ["--device=cpu", "--quick"] if self.rehearse else ["--device=cuda"]
         command = [*PYTHON, "benchmarks", suite, "--out={folder}", *device]
-        peers = [peer] if peer else []
-        return Step(f"time-{suite}{tag}", command, FOR_BENCHMARKS, forced or {}, True, peers)
+        environment, peers = NO_STEPPING_ASIDE | (forced or {}), [peer] if peer else []
+        return Step(f"time-{suite}{tag}", command, FOR_BENCHMARKS, environment, True, peers)
 
 
 NAMES = [

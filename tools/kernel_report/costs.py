@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fracconv.ops.clusters import allow_clusters
 from tests import emulator
 from tests.emulator.cards import CARDS, Card
 from tools.kernel_report.instructions import KINDS, Executed, Program
@@ -62,6 +63,7 @@ def passes(workload: Workload, card: str, code: MachineCode, accesses: int) -> I
 
     inputs, accesses = workload.inputs, 2**62 if workload.follows_data else accesses
     with emulator.attached(CARDS[card], traced=True) as module:
+        allow_clusters(torch.empty(0), True)  # As once they have passed their self-check.
         with recorded(module, accesses) as launches:
             output = workload.function(*inputs)
         yield summed_up("forward", launches, bytes_of(inputs, output))
