@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fracconv import simam
-from fracconv.ops.clusters import allow_clusters
+from fracconv.ops.clusters import allow_clusters, simam_kernels_work
 from tests.emulator.cards import CARDS, KB
 from tests.simam.cases import check
 from tests.support import DENSE, laid_out, value_and_gradients
@@ -17,6 +17,8 @@ pytestmark = pytest.mark.backends(*GPUS)
 
 @pytest.fixture(autouse=True)
 def clusters(device):
+    if device.type == "cuda":  # The self-check sets the switch, so it must come first.
+        assert simam_kernels_work(device)
     allow_clusters(torch.empty(0, device=device), True)
     yield
     allow_clusters(torch.empty(0, device=device), True)
