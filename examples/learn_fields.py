@@ -4,7 +4,7 @@
 
 Pixels are not always square: radar and line scanners resolve one axis more finely than the other.
 Here the pictures in PHOTOS are stretched to twice their width, and the network is tuned to give the
-features that it gave before. Its fields alone race all of its weights, on the same batches.
+features that it gave before. One run tunes only its fields, and others its weights.
 """
 
 import argparse

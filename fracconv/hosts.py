@@ -26,15 +26,25 @@ def fusing_method(block: Any) -> str | None:
     Blocks share no base class, but they do name these methods alike.
     """
     for name in filter(_FUSING_NAME.search, reversed(dir(block))):
-        code = getattr(inspect.unwrap(getattr(block, name)), "__code__", None)
-        if code is not None and _reads_weight(code):
+        if _reads_weight(getattr(block, name), helpers_too=True):
             return f"{block.__name__}.{name}"
     return None
 
 
-def _reads_weight(code: CodeType) -> bool:
+def _reads_weight(function: Any, helpers_too: bool = False) -> bool:
+    """Helpers count if they are in its own file. A library's shared one only folds in a norm."""
+    function = inspect.unwrap(function)
+    if not hasattr(function, "__code__"):
+        return False
+    names = _names_in(function.__code__)
+    helpers = (function.__globals__.get(name) for name in filter(_FUSING_NAME.search, names))
+    own = (one for one in helpers if getattr(one, "__module__", None) == function.__module__)
+    return "weight" in names or (helpers_too and any(map(_reads_weight, own)))
+
+
+def _names_in(code: CodeType) -> set[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return "weight" in code.co_names or any(map(_reads_weight, inner))
+    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def teach_fuse_modules(layer: type[nn.Module], dims: int) -> None:

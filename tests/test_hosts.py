@@ -55,6 +55,18 @@ def test_timms_branches_are_skipped_with_the_reason_and_still_merge(family):
     assert report.converted == ["1.reparam_conv"]
 
 
+def _fuse_residual(conv):
+    conv.weight[..., 1, 1] += torch.eye(8)
+
+
+def test_a_block_that_merges_through_a_helper_is_skipped():
+    class Residual(nn.Sequential):
+        def fuse(self):
+            _fuse_residual(self[0])
+
+    assert "Residual.fuse would merge" in fracconv.convert(Residual(*block())).skipped["0"]
+
+
 def test_ultralytics_blocks():
     import_ultralytics()
     from ultralytics.nn import tasks
