@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.draws import HALVES, log_uniform
 from benchmarks.harness import FALLBACK, OURS, Case, Contender, Results
 from benchmarks.scenes import Scene, make_scene
-from fracconv import dynamic_k_assign, reference
+from fracconv import dynamic_k_assign, use_reference
 
 HAS_YOLOX = importlib.util.find_spec("yolox") is not None
 YOLOX_HEAD, BRANCHED_HEAD = (8, 16, 32), (8, 8, 16, 16, 32, 32, 32, 32)
@@ -115,7 +115,7 @@ def _case(
         peer = Contender("YOLOX", yolox_loop(scene), yardstick=other, capturable=False)
         contenders.append(peer)
     if with_fallback:
-        fallback = partial(reference.dynamic_k_assign, *scene, **options)
+        fallback = use_reference()(partial(dynamic_k_assign, *scene, **options))
         contenders.append(Contender(FALLBACK, fallback, capturable=False))
     label = f"{batch} images, {predictions} predictions, {boxes} boxes, {classes} classes"
     tags = ("yolox rule",) if rule == "yolox" and keep_fraction == 1 else ()
