@@ -90,8 +90,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   claim(selection, self, work.claimants);
 }
 
+// In float64 it needs more registers than two blocks to a multiprocessor would leave it.
 template <template <typename> class Shape, typename Real>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 2 : 1)
     aligned_resolve_kernel(Scene scene, TaskAligned options, Workspace<Real> work) {
   const PredictionThread self(scene);
   const int owner = settle_claims(self, work.claimants, [&](int index) {
