@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/binding.h"
+#include "common/cpu/rehearsal.h"
 
 namespace fracconv {
 namespace {
@@ -35,6 +36,12 @@ void set_instruction_set(const std::string& name) {
   chosen = Target(instruction_sets().attr("index")(name).cast<int>());
 }
 
+pybind11::list parts_of_call(int64_t threads, const pybind11::function& work) {
+  pybind11::list found;
+  for (const double parts : count_parts(threads, [&] { work(); })) found.append(parts);
+  return found;
+}
+
 }  // namespace
 
 Target cpu_target() { return chosen; }
@@ -46,5 +53,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets, "Those that this processor runs, best last.");
   module.def("instruction_set", [] { return kNames[int(cpu_target())]; });
   module.def("set_instruction_set", set_instruction_set);
+  module.def("count_parts", parts_of_call,
+             "Calls a function as if on this many threads. Returns each loop's even parts.");
   module.attr("compiler") = __VERSION__;
 }

@@ -2,9 +2,11 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <memory>
 #include <new>
 #include <vector>
 
+#include "common/cpu/rehearsal.h"
 #include "common/huge_pages.h"
 
 namespace fracconv {
@@ -35,15 +37,44 @@ struct KeptBlocks {
 
 thread_local KeptBlocks kept;
 
+struct Rehearsal {
+  int64_t threads;
+  bool in_a_loop = false;
+  std::vector<double> parts;
+
+  // Cuts the loop as torch does.
+  void run_ranges(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* body) {
+    if (in_a_loop) return run(0, count, body);
+    const int64_t each =
+        ceil_div(count, std::min(threads, ceil_div(count, std::max<int64_t>(grain, 1))));
+    parts.push_back(double(count) / double(each));
+    in_a_loop = true;
+    for (int64_t begin = 0; begin < count; begin += each)
+      run(begin, std::min(begin + each, count), body);
+    in_a_loop = false;
+  }
+};
+
+thread_local Rehearsal* rehearsal = nullptr;
+
 }  // namespace
 
 #ifdef __x86_64__
 const bool kHasBfloat16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
 #endif
 
-int64_t thread_count() { return torch::stable::get_num_threads(); }
+int64_t thread_count() { return rehearsal ? rehearsal->threads : torch::stable::get_num_threads(); }
+
+std::vector<double> count_parts(int64_t threads, const std::function<void()>& work) {
+  Rehearsal mine{.threads = std::max<int64_t>(threads, 1)};
+  const auto restore = [outer = rehearsal](Rehearsal*) { rehearsal = outer; };
+  const std::unique_ptr<Rehearsal, decltype(restore)> guard(rehearsal = &mine, restore);
+  work();
+  return mine.parts;
+}
 
 void run_ranges(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* body) {
+  if (rehearsal) return rehearsal->run_ranges(count, grain, run, body);
   torch::stable::parallel_for(0, count, grain,
                               [&](int64_t begin, int64_t end) { run(begin, end, body); });
 }
