@@ -29,12 +29,21 @@ MOVES: dict[str, Callable[[], Tensor]] = {
 
 def stock(name: str) -> nn.Module:
     """With random weights. YOLO is fused, as Ultralytics does before it exports."""
-    if name == "resnet18":
-        resnet: nn.Module = torchvision.models.resnet18().eval()
-        return resnet
-    model: Any = import_ultralytics().YOLO("yolo11n.yaml").model
-    model.model[-1].export, model.model[-1].format = True, "onnx"
-    return nn.Sequential(model.eval().fuse(verbose=False)).eval()
+    model: Any = (
+        torchvision.models.resnet18()
+        if name == "resnet18"
+        else import_ultralytics().YOLO("yolo11n.yaml").model
+    )
+    # Statistics of real activations, or these would fade to nothing and any result would agree.
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.rand(2, 3, SIZES[name], SIZES[name]))
+    if name == "yolo11n":
+        model.model[-1].export, model.model[-1].format = True, "onnx"
+        model.eval().fuse(verbose=False)
+    return nn.Sequential(model).eval()
 
 
 def in_onnx_runtime(model: nn.Module, image: Tensor, dynamo: bool) -> Callable[[], Results]:
