@@ -57,7 +57,7 @@ def conv_route(
         return ConvRoutes(only, only, only)
 
     tensor, sides = (field, (1.0, 1.0)) if isinstance(field, Tensor) else (None, field)
-    settings = Settings(tensor, *sides, *stride, groups)
+    settings = Settings(tensor, sides[0], sides[1], stride[0], stride[1], groups)
     needed = True, True, tensor is not None and tensor.requires_grad
     with torch.no_grad():
         input = input if input.dim() == 4 else input[None]
