@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from fracconv import frac_conv2d, reference
-from fracconv.gpu import conv_route, force_gpu_route
+from fracconv import conv_route, force_gpu_route, frac_conv2d, reference
 from fracconv.ops import clusters, self_check
 from fracconv.ops.cuda_conv import fused, routes
 from tests.support import assert_within_tolerance
@@ -110,6 +109,15 @@ def test_clusters_are_tried_then_used_unless_forced_off(gpu, emulated):
     with force_gpu_route(clusters=False):
         assert not uses_clusters(emulated)
     assert uses_clusters(emulated)
+
+
+@pytest.mark.heavy
+def test_compiling_runs_simams_checks(gpu):
+    def gated(x):
+        return x + 1 if clusters.simam_kernels_work(x.device) else x
+
+    torch.compile(gated, fullgraph=True, backend="eager")(torch.ones(1, device=gpu))
+    assert clusters.CLUSTER_CHECK.verdicts == {gpu: True}
 
 
 @pytest.mark.parametrize("only_in_clusters", [True, False])

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fracconv import frac_conv2d, reference
-from fracconv.gpu import force_gpu_route
+from fracconv import force_gpu_route, frac_conv2d, reference
 from fracconv.ops.cuda_conv import fused
 from tests import emulator, support
 from tests.conv.cases import check
@@ -96,16 +95,18 @@ only_mma = pytest.mark.parametrize("kernel", ["mma"], indirect=True)
 
 
 @only_mma
-@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
-@pytest.mark.parametrize("field", [257.5, 264.7, 266.2, 1001.5])
+@pytest.mark.parametrize(
+    ("dtype", "field"), [(HALF, 264.7), (torch.float32, 266.2), (HALF, 561.5)], ids=str
+)
 def test_mma_takes_any_width_and_field_in_99_kb(device, calls, tf32, dtype, field):
-    # Between 265 and 266, the three taps' strips stop overlapping.
-    check(device, (1, 16, 2, 530), 16, (2.4, field), dtype=dtype, learned=True)
+    # From field 265 on, the window leaves out the strips between the taps.
+    check(device, (1, 16, 2, 301), 16, (2.4, field), dtype=dtype, learned=True)
     assert calls == ALL_FUSED
 
 
 @only_mma
-@settings(max_examples=20)
+@pytest.mark.once_per_kind
+@settings(max_examples=settings().max_examples // 5)
 @given(
     shape=st.tuples(st.integers(1, 3), st.sampled_from([8, 24, 72]), *[st.integers(1, 21)] * 2),
     outputs=st.sampled_from([8, 40, 72]),

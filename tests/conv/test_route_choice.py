@@ -6,15 +6,13 @@ import itertools
 import pytest
 import torch
 
-from fracconv import frac_conv2d, reference, use_reference
-from fracconv.gpu import conv_route, force_gpu_route
-from fracconv.ops import self_check
+from fracconv import conv_route, force_gpu_route, frac_conv2d, gpu, reference, use_reference
+from fracconv.ops import clusters, self_check
 from fracconv.ops.conv_schema import Settings
 from fracconv.ops.cuda_conv import choice, fused, routes
 from tests import emulator
 from tests.conv.cases import check
 from tests.emulator.cards import CARDS
-from tests.support import run_python
 
 pytestmark = pytest.mark.once_per_kind
 WIDE = 6.3, 12.4
@@ -54,6 +52,7 @@ BOTH, ALONG_X = "columns along y and x", "columns along x"
         ("T4", (2.4, 10.75), {"outputs": 32}, ["folded"] * 3, "too few outputs"),
         (CARDS["H100"]._replace(capability=100), None, {}, [BOTH] * 3, "no fused kernel"),
         ("A100", WIDE, {"shape": (1, 16, 20, 20), "outputs": 16}, ["folded"] * 3, "too small"),
+        ("T4", (99.5, 99.5), {"shape": (1, 128, 1, 1)}, [BOTH] * 3, "no fused kernel"),
         ("A100", None, {"shape": (1, 128, 8, 8)}, [BOTH] * 3, "only 2% of the GPU"),
         ("A100", None, {"stride": 2}, [BOTH] * 3, "stride"),
         ("A100", None, {"taps": 5}, [BOTH] * 3, "3 x 3"),
@@ -93,12 +92,15 @@ def test_a_wrong_name_is_refused():
         force_gpu_route("fast").__enter__()
 
 
-@pytest.mark.heavy
-def test_the_environment_forces_too():
-    code = "import fracconv.gpu as gpu; print(gpu.choice.forced, gpu.simam_clusters._wanted)"
-    assert (
-        run_python(code, FRACCONV_CONV_ROUTE="mma", FRACCONV_CLUSTERS="0").stdout == "mma False\n"
-    )
+def test_the_environment_forces_too(monkeypatch):
+    monkeypatch.setenv("FRACCONV_CONV_ROUTE", "mma")
+    monkeypatch.setenv("FRACCONV_CLUSTERS", "0")
+    with force_gpu_route():
+        gpu._read_environment()
+        assert (choice.forced, clusters._wanted) == ("mma", False)
+        monkeypatch.setenv("FRACCONV_CLUSTERS", "no")
+        with pytest.raises(ValueError, match="FRACCONV_CLUSTERS must be 0 or 1"):
+            gpu._read_environment()
 
 
 def small_call(device="cpu"):

@@ -18,15 +18,18 @@ from fracconv.ops.self_check import may_wait_for
 Result = Literal["output", "grad_input", "grad_weight"]
 
 # The rule. Folding is cuDNN's own well-tuned kernel, so the others must promise a clear gain.
-# "Growth" is how many times the taps' multiply-adds a folded kernel takes. On an H200, the one card
-# timed (docs/gpu.md), the fused kernel took 1.8 to 2 times an ordinary 3 x 3 and columns 2 to 2.5.
+# "Growth" is how many times the taps' multiply-adds a folded kernel takes. An H200 is the one card
+# that has been timed: there, fusing took about 1.9 times an ordinary 3 x 3, and columns 2 to 2.5.
+# The other limits are estimates from bytes and multiply-adds.
 MAX_GROWTH = 2.0
 # Sampling a second axis triples the columns, so that axis may grow a little more.
 MAX_SECOND_GROWTH = 2.5
 # Columns cost the same for any number of outputs. For a few, folding stays cheaper for longer.
 FEW_OUTPUTS, MAX_GROWTH_FOR_FEW = 32, 6.0
-# So many multiply-adds take any of these GPUs no longer than Python takes to launch more kernels.
+# So many multiply-adds take these GPUs about as long as Python takes to launch one more kernel.
 SMALL_CALL = 5e8
+# Writing and reading a folded weight costs about as much as using it on this many pixels.
+WEIGHT_COST_IN_PIXELS = 256
 # A fused kernel must spend at least this share of the GPU on the call, and not on padding.
 MIN_FILL = 0.5
 # By generation. On Hopper and the data-centre Blackwells, mma.sync reaches only a part of what
@@ -130,7 +133,7 @@ class Chooser:
 
     def _multiply_adds(self) -> int:
         batch, _, height, width = self.settings.output_shape(self.input, self.weight)
-        return batch * height * width * self.weight.numel()
+        return (batch * height * width + WEIGHT_COST_IN_PIXELS) * self.weight.numel()
 
     def _by_timing(self, run: Callable[[Route], object], context: Hashable) -> Route:
         input, ruled = self.input, self._by_rule()

@@ -160,10 +160,7 @@ def _run_backward(
     (for_input, for_weight), (needs_input, needs_weight, needs_field) = routes, needed
     tensors = grad, input, weight, settings
     if for_input is DEPTHWISE:
-        grad_input, grad_weight, grad_field = depthwise.backward(*tensors, *needed)
-        if needs_input:
-            grad_input = in_layout(grad_input, format_of(input))
-        return grad_input, grad_weight, grad_field
+        return depthwise.backward(*tensors, *needed)
     if for_input is _EMPTY:
         return (
             empty_map(input) if needs_input else None,
