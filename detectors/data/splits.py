@@ -116,6 +116,8 @@ def for_scoring(dataset: Dataset, asked: str | None, trained_on: Collection[int]
     """The one split that `eval` scores. `trained_on` is empty if the weights do not say."""
     name = asked and (split_called(asked) or asked)
     (first, samples), *others = dataset.splits.items()
+    if name == "val" and first == ALL:  # The default's name must not make a tenth of a hold-out.
+        name = None
     unseen = [one for one in samples if one.digest not in trained_on]
     lacks_validation = first in ("train", ALL) and "val" not in dataset.splits
     is_training_data = 2 * len(unseen) < len(samples) and any(one.has_objects for one in unseen)
@@ -155,4 +157,8 @@ def twin_notes(dataset: Dataset) -> list[str]:
     ]
     more = [f"  and {len(groups) - len(named)} more, which inspect --json lists"]
     heading = f"{len(groups)} images are identical in different splits, which flatters the scores:"
-    return [heading, *named, *(more if len(groups) > len(named) else [])] if groups else []
+    notes = [heading, *named, *(more if len(groups) > len(named) else [])] if groups else []
+    for name, samples in dataset.splits.items():
+        if copies := len(samples) - len({one.digest for one in samples}):
+            notes.append(f"{copies} images of the {name} split are copies of others in it.")
+    return notes

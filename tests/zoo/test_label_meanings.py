@@ -51,6 +51,8 @@ def assert_read(root, box, repair, kind=Kind.ORDINARY):
         ("0 .5 .5 .2 .1 .9", "", "scores"),
         ("0 .5 .5 .2 .1 .9 1", "", "scores"),
         ("0 .5 .5 .2 .1 .9 417", "", "scores"),
+        ("0 .5 .5 .2 .1 1 .9", "", "scores"),
+        ("0 .5 .5 .2 .1 2\n0 .1 .1 .1 .1 0\n0 .2 .2 .1 .1 1\n0 .3 .3 .1 .1", "", "track ids"),
         ("0 .4 .5 .5 .45 .6 .5 .5 .55", "", "oriented"),
         ("0 .4 .45 .6 .45 .5 .55", "", "polygons"),
         ("0 .5 .5 .2 .1\n0 0.50 0.50 0.20 0.10", "", "repeated"),
@@ -122,6 +124,21 @@ def test_coco_attributes(tmp_path, change, box, repair, kind):
         (f"<Object><Name>s</Name>{BNDBOX.upper()}</Object><!-- note -->", SHIP, None),
         (f"<object><name>s</name>{BNDBOX.replace('0<', '0,0<')}</object>", SHIP, None),
         (f"<object><name>s</name>{BNDBOX}</object>" * 2, SHIP, "repeated"),
+        (
+            f"<object><deleted>1</deleted></object><object><name>s</name>{BNDBOX}</object>",
+            SHIP,
+            "deleted",
+        ),
+        (
+            f"<object><name>s</name>{BNDBOX}<attributes>a=b, rotation=90.0</attributes></object>",
+            UPRIGHT_SHIP,
+            "rotated",
+        ),
+        (
+            "<object><name>s</name><segm><point-1>40,36</point-1><point-2>60,44</point-2></segm></object>",
+            SHIP,
+            "polygons",
+        ),
         (
             f"<object><name>s</name><part>{BNDBOX.replace('4', '1')}</part>{BNDBOX}</object>",
             SHIP,

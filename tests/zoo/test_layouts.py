@@ -85,6 +85,18 @@ WITH_SPLITS = {
         },
         "val": "valid",
     },
+    "Roboflow's Python client, in a renamed folder": {
+        "patterns": ["{split}/images/{name}.jpg", "{split}/labels/{name}.txt"],
+        "files": {
+            "data.yaml": "train: S-1/train/images\nval: S-1/valid/images\ntest: ../test/images\n"
+            "names: [boat, ship]"
+        },
+        "val": "valid",
+    },
+    "VOC in split folders, with a list of one": {
+        "patterns": ["{split}/{name}.jpg", "{split}/{name}.xml"],
+        "files": {"train.txt": "train/a.jpg\ntrain/b.jpg\ntrain/c.jpg"},
+    },
     "Darknet lists": {
         "patterns": ["data/{name}.jpg", "data/{name}.txt", "{split}.txt"],
         "files": {"classes.txt": NAMES},
@@ -235,6 +247,7 @@ def test_labels_never_take_another_surveys_picture_of_the_same_name(tmp_path, su
     "entries",
     [
         "val: images/val\ntest: ../other_survey/images",
+        "val: other_survey/test",
         "val: ../other_survey/images/val",
         "val: /mnt/other_survey/images",
         "val: other_survey/val/images",

@@ -211,6 +211,7 @@ def test_a_coco_crowd_is_marked(tmp_path):
         ("voc", "Annotations/d.xml", "<a>" * 100_000, r"d\.xml: broken XML"),
         ("voc", "Annotations/d.xml", voc_xml([("a", "1,250", 1, 2, 3)]), "found '1,250'"),
         ("voc", "Annotations/d.xml", "<annotation><a><bndbox/></a></annotation>", "no <object>"),
+        ("voc", "Annotations/d.xml", voc_xml(SCENES["val"]["d"], extra="<bndbox/>"), "several"),
         ("voc", "Annotations/d.xml", "<notes/>", "expected <annotation>, found <notes>"),
         ("yolo", "labels/val/d.txt", "0 .5 .5 .1 .1 30", "30, is no score"),
         ("coco", TRAIN_JSON, b'{"a": "\xe9"}', "line 1: not UTF-8"),

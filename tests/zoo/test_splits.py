@@ -64,6 +64,7 @@ def test_every_format_holds_out_the_same_images(tmp_path):
     ("splits", "asked", "trained_on", "scored", "note"),
     [
         ({"all": range(10)}, None, [99], range(10), None),
+        ({"all": range(10)}, "val", [99], range(10), None),
         ({"all": range(10)}, None, [], range(10), "do not record"),
         ({"val": range(10)}, None, range(8), [8, 9], "Left out the 8 images"),
         ({"val": range(10)}, None, [3], range(10), "trained on 1 of these 10"),

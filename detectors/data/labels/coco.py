@@ -28,6 +28,8 @@ from detectors.errors import UserError
 
 # COCO's own download describes the same images again in these.
 _OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+# A folder of such a name lies beside the images' folder, unless it has images itself.
+_LABEL_FOLDER = re.compile(r"^(ann|label|json|coco.format)|annotation", re.IGNORECASE)
 Json = dict[str, Any]
 
 
@@ -65,8 +67,7 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
     if not groups:
         return None
     _find_images(root, [one for group in groups.values() for one in group], report)
-    for group in groups.values():
-        _refuse_repeats(group)
+    _refuse_repeats(groups)
     return Labels("COCO", _classes(categories, groups), groups)
 
 
@@ -157,22 +158,24 @@ def _find_images(root: Path, annotations: Sequence[Annotation], report: Report) 
             wanted.append(Wanted(one.source, str(one.image), one.source.stem))
     if lost:
         index = ImageIndex(root)
-        # A folder of JSON files alone lies beside the images' folder.
-        index = index if index.images else ImageIndex(root.parent)
+        if not index.images and _LABEL_FOLDER.search(root.name):
+            index = ImageIndex(root.parent)
         for one, image in zip(lost, index.find_all(wanted, report), strict=True):
             one.image = image
 
 
-def _refuse_repeats(annotations: Sequence[Annotation]) -> None:
-    seen: dict[Path, Annotation] = {}
-    for one in annotations:
-        if (first := seen.setdefault(one.image, one)) is not one:
-            cure = (
-                "" if first.source == one.source else "; name one of them, or move the other away"
-            )
-            raise UserError(
-                f"{one.image} is listed twice: in {first.source} and {one.source}{cure}"
-            )
+def _refuse_repeats(groups: dict[str, list[Annotation]]) -> None:
+    """Splits may share an image, but with other boxes they mean two pictures of one name."""
+    seen: dict[Path, dict[str, Annotation]] = defaultdict(dict)
+    for split, one in ((split, one) for split, group in groups.items() for one in group):
+        for other_split, first in seen[one.image].items():
+            files = f"in {first.source} and {one.source}"
+            if other_split == split:
+                cure = "; name one of them, or move the other away" * (first.source != one.source)
+                raise UserError(f"{one.image} is listed twice: {files}{cure}")
+            if {box[:2] for box in first.boxes} != {box[:2] for box in one.boxes}:
+                raise UserError(f"{one.image} has other boxes {files}; is a folder missing?")
+        seen[one.image][split] = one
 
 
 def _classes(categories: Sequence[Json], groups: dict[str, list[Annotation]]) -> list[str]:

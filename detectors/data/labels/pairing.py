@@ -1,7 +1,9 @@
 """For the formats with a label file for each image: which file is whose, and in which split."""
 
+import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from detectors.data.labels.annotations import read_lines
@@ -9,6 +11,9 @@ from detectors.data.labels.finding import ImageIndex, Match, Wanted, words
 from detectors.data.record import Report
 from detectors.data.splits import ALL, SPLITS, split_called
 from detectors.errors import UserError
+
+# A box in VOC, in LabelMe or in YOLO.
+_BOX = re.compile(rb'<object>|"points"|\A\s*\d[\d.]*([ \t,;]+[-\d.e]+){4}', re.IGNORECASE)
 
 
 def pair_up(
@@ -28,25 +33,48 @@ def pair_up(
         )
         for other in others:
             if _strength(other) == _strength(best) or other[0].parent == best[0].parent:
+                other[1].only_image(other[0])
                 raise UserError(f"{best[0]} and {other[0]} both describe {image}")
             beaten[other[0].parent] = best[0].parent
+    labels = {}
+    for image, claimants in claims.items():
+        for source, match in claimants:
+            if source.parent not in beaten:
+                labels[match.only_image(source)] = source
+        if image not in labels and _holds_boxes(source := claimants[0][0]):
+            raise UserError(
+                f"{source.parent} and {beaten[source.parent]} label some of the same images, but "
+                f"only the first has {source.name}; merge them, or move one away"
+            )
     report.notes += [
         f"Left out {worse}: {better} labels the same images." for worse, better in beaten.items()
     ]
-    labels = {
-        match.only_image(source): source
-        for claimants in claims.values()
-        for source, match in claimants
-        if source.parent not in beaten
-    }
     used = {source.parent for source in labels.values()}
     unmatched = (wanted for wanted, match in zip(files, matches, strict=True) if not match)
     return labels, [wanted for wanted in unmatched if wanted.source.parent in used or not used]
 
 
+def _holds_boxes(path: Path) -> bool:
+    return bool(_BOX.search(path.read_bytes().removeprefix(b"\xef\xbb\xbf")))
+
+
+def refuse_mixed_formats(images: Iterable[Path], labels: Mapping[Path, Path]) -> None:
+    """LabelImg switches its format at a click. The other format's images are no backgrounds."""
+    folders = defaultdict(set)
+    for image, source in labels.items():
+        folders[image.parent].add(source.parent)
+    for image in (image for image in images if image not in labels):
+        for folder in folders[image.parent]:
+            for path in (folder / f"{image.stem}{suffix}" for suffix in (".xml", ".txt", ".json")):
+                if os.path.isfile(path) and _holds_boxes(path):
+                    raise UserError(
+                        f"{path} is in another format than the labels beside it; convert it"
+                    )
+
+
 def _strength(claim: tuple[Path, Match]) -> tuple[int, ...]:
     source, match = claim
-    return *match.fit[:5], "labels" in map(str.lower, source.parts)
+    return *match.fit[:5], not match.fit.same_folder and "labels" in map(str.lower, source.parts)
 
 
 def split_of_list(path: Path) -> str | None:
@@ -56,26 +84,27 @@ def split_of_list(path: Path) -> str | None:
 def group_images(
     index: ImageIndex, labels: Mapping[Path, Path], lists: Collection[Path], report: Report
 ) -> dict[str, list[Path]]:
-    """By the split lists if there are any, and otherwise by the folders' names."""
-    images = _without_copies(index.images, labels, report)
+    """By the split lists, and for a split that has none, by the folders' names."""
+    lines = (line.replace("\\", "/") for path in lists for _, line in read_lines(path))
+    stated = {folder for line in lines for folder in line.split("/")[-2:-1]}
+    images = _without_copies(index.images, labels, stated, report)
     groups: dict[str, list[Path]] = defaultdict(list)
-    if not lists:
-        for image in images:
-            split = _split_of_folder(index, image) or _split_of_folder(
-                index, labels.get(image, image)
-            )
-            groups[split or ALL].append(image)
-        if ALL in groups and "train" in groups:
-            report.notes.append(
-                f"{len(groups[ALL])} images outside the splits' folders join train."
-            )
-            groups["train"] += groups.pop(ALL)
-        return groups
-    listable = ImageIndex(index.folder, images)
+    listable = ImageIndex(index.folder, images if lists else [])
     for path in lists:
         groups[split_of_list(path) or ALL] += listed_images(listable, path, report)
-    if left_out := len({*images} - {image for group in groups.values() for image in group}):
+    listed, closed = {image for group in groups.values() for image in group}, {*groups}
+    left_out = 0
+    for image in (image for image in images if image not in listed):
+        split = _split_of_folder(index, image) or _split_of_folder(index, labels.get(image, image))
+        if lists and (not split or split in closed or image not in labels):
+            left_out += 1
+        else:
+            groups[split or ALL].append(image)
+    if left_out:
         report.notes.append(f"Left out {left_out} images that no split lists.")
+    if not lists and ALL in groups and "train" in groups:
+        report.notes.append(f"{len(groups[ALL])} images outside the splits' folders join train.")
+        groups["train"] += groups.pop(ALL)
     return {split: list(dict.fromkeys(group)) for split, group in groups.items()}
 
 
@@ -93,10 +122,16 @@ def _split_of_folder(index: ImageIndex, file: Path) -> str | None:
     return None
 
 
-def _without_copies(images: Sequence[Path], labels: Collection[Path], report: Report) -> list[Path]:
+def _without_copies(
+    images: Sequence[Path],
+    labels: Collection[Path],
+    listed_folders: Collection[str],
+    report: Report,
+) -> list[Path]:
     """Masks and drawings carry the names of labelled images. As backgrounds they would do harm."""
     names, folders = {image.stem for image in labels}, {image.parent for image in labels}
     copies = {i.parent for i in images if i.stem in names and i.parent not in folders}
+    copies = {folder for folder in copies if folder.name not in listed_folders}
     report.notes += [
         f"Left out the {count} unlabelled images in {folder}: labelled ones have the same names."
         for folder, count in Counter(i.parent for i in images if i.parent in copies).items()

@@ -20,13 +20,13 @@ from detectors.data.labels.annotations import (
 )
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.labels.other_formats import refuse_other_format
-from detectors.data.labels.pairing import group_images, pair_up, split_of_list
+from detectors.data.labels.pairing import group_images, pair_up, refuse_mixed_formats, split_of_list
 from detectors.data.record import Report
 from detectors.errors import UserError
 from detectors.support.files import files_under
 
 # The names under which tools write an object's outline, the simplest first.
-_SHAPES = ("bndbox", "robndbox", "rotated_bndbox", "polygon", "points")
+_SHAPES = ("bndbox", "robndbox", "rotated_bndbox", "polygon", "points", "segm")
 
 
 def read_voc(folder: Path, files: Sequence[Path], report: Report) -> Labels | None:
@@ -53,11 +53,13 @@ def read_voc(folder: Path, files: Sequence[Path], report: Report) -> Labels | No
     if lost := len(wanted) - len(labels):
         report.notes.append(f"Left out {lost} XML files that have no image of their own.")
     groups = group_images(index, labels, lists, report)
+    images = dict.fromkeys(image for group in groups.values() for image in group)
+    refuse_mixed_formats(images, labels)
     annotations = {
         image: _annotation(image, labels[image], etree.fromstring(trees[labels[image]]), report)
         if image in labels
         else Annotation(image)
-        for image in dict.fromkeys(image for group in groups.values() for image in group)
+        for image in images
     }
     names = sorted({box.name for one in annotations.values() for box in one.boxes})
     return Labels("VOC", names, {s: [annotations[i] for i in group] for s, group in groups.items()})
@@ -91,8 +93,14 @@ def _annotation(image: Path, path: Path, tree: Element, report: Report) -> Annot
     boxes = []
     for index, item in enumerate(tree.iter("object"), 1):
         where = f"{path}, object {index}"
+        if item.findtext("deleted", "").strip() == "1":  # LabelMe keeps what was erased.
+            report.repairs["objects marked deleted dropped"] += 1
+            continue
+        if len(item.findall("bndbox")) > 1:
+            raise UserError(f"{where}: has several <bndbox>; give each an <object> of its own")
         name = class_name(item.findtext("name") or item.findtext("possibleresult/name"), where)
         attributes = {child.tag: child.text for child in (*item.iterfind("bndbox/*"), *item)}
+        attributes |= re.findall(r"(\w+)=([^,]*)", item.findtext("attributes", "").lower())
         for attribute in item.iterfind("attributes/attribute"):
             attributes[attribute.findtext("name", "").lower()] = attribute.findtext("value")
         if item.find("bndbox") is None:
@@ -124,7 +132,8 @@ def _corners(item: Element, where: str, report: Report) -> Corners:
         [leaf.text for leaf in shape.iter() if re.fullmatch(rf"{axis}(\d+|_\w+)?", leaf.tag)]
         for axis in "xy"
     )
-    points = [*zip(xs, ys, strict=False), *((p.text or "").split(",") for p in shape.iter("point"))]
+    pairs = (leaf.text or "" for leaf in shape.iter() if re.fullmatch(r"point(-\d+)?", leaf.tag))
+    points = [*zip(xs, ys, strict=False), *(pair.split(",") for pair in pairs)]
     if len(points) < 2 or len(xs) != len(ys) or any(len(point) != 2 for point in points):
         raise UserError(f"{where}: <{shape.tag}> must hold pairs of x and y")
     return around_polygon([number(value, where) for point in points for value in point], report)

@@ -10,8 +10,19 @@ from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.labels import yolo_config
 from detectors.data.labels.annotations import Annotation, Box, Labels, read_lines
 from detectors.data.labels.finding import ImageIndex, Wanted
-from detectors.data.labels.pairing import group_images, listed_images, pair_up, split_of_list
-from detectors.data.labels.yolo_rows import corners_of, long_rows_are_boxes, read_rows
+from detectors.data.labels.pairing import (
+    group_images,
+    listed_images,
+    pair_up,
+    refuse_mixed_formats,
+    split_of_list,
+)
+from detectors.data.labels.yolo_rows import (
+    corners_of,
+    fifth_values_are_ids,
+    long_rows_are_boxes,
+    read_rows,
+)
 from detectors.data.record import Report
 from detectors.errors import UserError
 from detectors.support.files import files_under
@@ -32,7 +43,7 @@ def read_yolo_config(path: Path, report: Report) -> Labels:
         else:
             raise UserError(f"{place} holds no images")
     chosen = dict.fromkeys(image for group in groups.values() for image in group)
-    tops = {_top_folder(folder, root) for folder in {image.parent for image in chosen}}
+    tops = {top for folder in {image.parent for image in chosen} for top in _tops(folder, root)}
     tops = {top for top in tops if not tops.intersection(top.parents)} or {root}
     files = [file for top in sorted(tops) for file in files_under(top, IMAGE_SUFFIXES | _TEXT)]
     texts = [file for file in files if file.suffix.lower() in _TEXT]
@@ -72,14 +83,13 @@ def _at_stated_paths(path: Path, root: Path) -> list[Path]:
     return []
 
 
-def _top_folder(images: Path, root: Path) -> Path:
-    """Where to look for the labels of the images in a folder. `root` may be a whole home folder."""
+def _tops(images: Path, root: Path) -> list[Path]:
+    """Where a folder's images and labels lie. `root` may hold much else, such as predictions."""
     for folder in (images, *images.parents):
-        if folder.name.lower() in ("images", "jpegimages") and any(
-            folder.with_name(name).is_dir() for name in ("labels", "Labels")
-        ):
-            return folder.parent
-    return root if images.is_relative_to(root) and not any(images.glob("*.txt")) else images
+        if folder.name.lower() in ("images", "jpegimages"):
+            for labels in filter(Path.is_dir, map(folder.with_name, ("labels", "Labels"))):
+                return [folder, labels]
+    return [root if images.is_relative_to(root) and not any(images.glob("*.txt")) else images]
 
 
 def _name_files(files: Iterable[Path]) -> list[Path]:
@@ -115,9 +125,10 @@ def _read(
     report: Report,
 ) -> Labels:
     images = dict.fromkeys(image for group in groups.values() for image in group)
+    refuse_mixed_formats(images, labels)
     rows = {image: read_rows(labels[image]) if image in labels else [] for image in images}
     every_row = [row for own in rows.values() for row in own]
-    only_boxes = long_rows_are_boxes(every_row)
+    only_boxes, has_ids = long_rows_are_boxes(every_row), fifth_values_are_ids(rows.values())
     if not names:
         used = sorted({row.label for row in every_row if row.label.is_integer() and row.label >= 0})
         names = {label: str(int(label)) for label in used}
@@ -127,7 +138,7 @@ def _read(
     for image, own in rows.items():
         one = annotations[image] = Annotation(image, labels.get(image))
         for row in own:
-            corners = corners_of(row, keypoint_columns, only_boxes, report)
+            corners = corners_of(row, keypoint_columns, only_boxes, has_ids, report)
             if row.label not in names:
                 raise UserError(
                     f"{row.where}: class {row.label:g} is not among the {len(names)} names"

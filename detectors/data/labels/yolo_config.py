@@ -18,6 +18,8 @@ Config = dict[str, Any]
 SUFFIXES = (".yaml", ".yml")
 MAX_CLASSES = 100_000
 _NULLS = ("", "~", "null", "None")
+# Roboflow writes these for folders that lie beside the YAML.
+_ROBOFLOW = [PurePosixPath(f"../{name}/images") for name in ("train", "valid", "test")]
 
 
 def config_among(files: Iterable[Path]) -> Path | None:
@@ -100,7 +102,9 @@ def locate_splits(
     if not entries:
         raise UserError(f"{path} names no train, val or test split")
     stated = _portable(str(config.get("path", ".")))
-    roots = [path.parent / stated, path.parent, path.parent.parent / stated]
+    roots = [path.parent / stated, path.parent]
+    if not _is_roboflow_export(path.parent):  # The folder above may hold another export.
+        roots.append(path.parent.parent / stated)
     # One folder serves all the splits, so that none comes from another data set.
     root, found = max(
         ((root, [_locate(entry, entries, root) for entry in entries]) for root in roots),
@@ -109,7 +113,7 @@ def locate_splits(
     located = []
     for (split, entry), place in zip(entries, found, strict=True):
         # Exporters list a test folder, and Roboflow a valid one, whether or not they wrote it.
-        optional = "test" in words(str(entry)) or str(entry) == "../valid/images"
+        optional = (split == "test" and "test" in words(str(entry))) or entry == _ROBOFLOW[1]
         if place:
             located.append((split, place))
             if not os.path.exists(root / entry) and not os.path.exists(root / _inside(entry)):
@@ -126,8 +130,12 @@ def _portable(text: str) -> PurePosixPath:
 
 
 def _inside(entry: PurePosixPath) -> PurePosixPath:
-    """Roboflow starts every path with a ../ that leads nowhere."""
+    """Exporters start paths with a ../ that leads nowhere."""
     return PurePosixPath(*(part for part in entry.parts if part != ".."))
+
+
+def _is_roboflow_export(folder: Path) -> bool:
+    return any(os.path.isdir(folder / _inside(entry)) for entry in _ROBOFLOW)
 
 
 def _locate(
@@ -135,7 +143,7 @@ def _locate(
 ) -> Path | None:
     """A data set moves as a whole, so only folders that lead to all its splits may be dropped."""
     split, stated = entry
-    peers = [other.parts for _, other in entries if _is_absolute(other) == _is_absolute(stated)]
+    peers = [other.parts for _, other in entries if _kind(other) == _kind(stated)]
     endings = [
         PurePosixPath(*stated.parts[start:])
         for start in range(1, len(stated.parts))
@@ -143,7 +151,10 @@ def _locate(
     ]
     if len(peers) < len(entries):
         endings = [ending for ending in endings if split in words(str(ending))]
-    for spelling in (stated, _inside(stated), *endings):
+    spellings = [stated, _inside(stated), *endings]
+    for spelling in (
+        [_inside(stated)] if stated in _ROBOFLOW and _is_roboflow_export(root) else spellings
+    ):
         swapped = [{"val": "valid", "valid": "val"}.get(part, part) for part in spelling.parts]
         for candidate in (root / spelling, root.joinpath(*swapped)):
             if os.path.exists(candidate):
@@ -151,5 +162,6 @@ def _locate(
     return None
 
 
-def _is_absolute(path: PurePosixPath) -> bool:
-    return bool(re.match(r"/|\w:", str(path)))
+def _kind(path: PurePosixPath) -> tuple[bool, bool]:
+    """Absolute, relative or Roboflow's. Paths of different kinds have no start in common."""
+    return bool(re.match(r"/|\w:", str(path))), path in _ROBOFLOW

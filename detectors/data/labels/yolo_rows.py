@@ -50,8 +50,17 @@ def long_rows_are_boxes(rows: Iterable[Row]) -> bool:
     return all(_is_tracked(row.values) or _is_pose(row.values) for row in rows if row.values[5:])
 
 
+def fifth_values_are_ids(files: Iterable[Sequence[Row]]) -> bool:
+    """As CVAT and trackers write them. Unlike angles, they count up and differ within a file."""
+    ids = [[row.values[4] for row in rows if len(row.values) == 5] for rows in files]
+    used = {value for own in ids for value in own}
+    counts_up = used in ({*range(len(used))}, {*range(1, len(used) + 1)})
+    return counts_up and all(len({*own}) == len(own) for own in ids)
+
+
 def _is_tracked(values: Sequence[float]) -> bool:
-    return len(values) == 6 and values[5].is_integer()
+    """A score and an id, in either order."""
+    return len(values) == 6 and (values[4].is_integer() or values[5].is_integer())
 
 
 def _is_pose(values: Sequence[float]) -> bool:
@@ -59,10 +68,12 @@ def _is_pose(values: Sequence[float]) -> bool:
     return len(values) % 3 == 1 and {*values[6::3]} <= {0, 1, 2}
 
 
-def corners_of(row: Row, keypoint_columns: int, only_boxes: bool, report: Report) -> Corners:
+def corners_of(
+    row: Row, keypoint_columns: int, only_boxes: bool, has_ids: bool, report: Report
+) -> Corners:
     where, _, values = row
     extra = len(values) - 4
-    if extra == 1 and not 0 <= values[4] <= 1:
+    if extra == 1 and not has_ids and not 0 <= values[4] <= 1:
         raise UserError(
             f"{where}: the value after the box, {values[4]:g}, is no score. If it is a track's id, "
             "remove that column; if an angle, give the box's four corners instead"
@@ -70,7 +81,7 @@ def corners_of(row: Row, keypoint_columns: int, only_boxes: bool, report: Report
     if keypoint_columns and extra - keypoint_columns in (0, 1, 2):
         report.repairs["boxes whose keypoints were passed over"] += 1
     elif extra == 1 or (extra == 2 and only_boxes):
-        report.repairs["scores beside boxes passed over"] += 1
+        report.repairs["scores or track ids beside boxes passed over"] += 1
     elif extra > 0 and only_boxes:
         report.repairs["boxes whose keypoints were passed over"] += 1
     elif extra > 0 and extra % 2 == 0 and not keypoint_columns:
