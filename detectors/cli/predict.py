@@ -9,7 +9,7 @@ from detectors.data.demo import demo_folder
 from detectors.data.images import AUTOMATIC, Rendering
 from detectors.errors import UserError
 from detectors.inference.finder import Finder
-from detectors.inference.job import Job, find_sources
+from detectors.inference.job import Job, find_sources, other_suffixes
 from detectors.inference.output import OutputFolder, open_listing
 from detectors.inference.predictor import Predictor
 from detectors.support.console import progress_bar, say
@@ -37,6 +37,8 @@ def predict(
     with locked(out):
         folder = OutputFolder(out)
         sources = find_sources(path, folder)
+        if others := other_suffixes(path):
+            say(f"Passed over the files that end in {', '.join(others)}.")
         began = time.monotonic()
         with open_listing(folder, predictor.model.class_names) as listing, progress_bar() as bar:
             (job := Job(finder, folder, listing)).run(sources, bar)

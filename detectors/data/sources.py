@@ -8,6 +8,7 @@ from detectors.data.images import AUTOMATIC, Rendering
 from detectors.data.labels import other_formats, yolo_config
 from detectors.data.labels.annotations import Labels
 from detectors.data.labels.coco import read_coco
+from detectors.data.labels.pairing import holds_boxes
 from detectors.data.labels.repairs import make_dataset
 from detectors.data.labels.voc import read_voc
 from detectors.data.labels.yolo import read_yolo_config, read_yolo_folder
@@ -51,14 +52,19 @@ def _read_folder(folder: Path, report: Report) -> Labels:
         return read_yolo_config(config, report)
     files = files_under(folder, {*other_formats.SUFFIXES, *yolo_config.SUFFIXES})
     # GIS programs leave .aux.xml beside the rasters that they open.
-    xml, json = (
+    xml, json, text = (
         [
             file
             for file in files
             if file.suffix.lower() == suffix and not file.name.endswith(".aux.xml")
         ]
-        for suffix in (".xml", ".json")
+        for suffix in (".xml", ".json", ".txt")
     )
+    # A few stray XML files must not turn the rest of a YOLO set into backgrounds.
+    stems = {file.stem for file in xml}
+    text_only = (holds_boxes(file) for file in text if file.stem not in stems)
+    if xml and len(xml) < sum(text_only) and (labels := read_yolo_folder(folder, report)):
+        return labels
     readers = [(read_coco, json), (read_voc, xml)]
     for reader, own in sorted(readers, key=lambda pair: -len(pair[1])):
         if own and (labels := reader(folder, own, report)):
@@ -70,4 +76,6 @@ def _read_folder(folder: Path, report: Report) -> Labels:
     # A few files of each folder and kind are enough to tell.
     for file in {(file.parent, file.suffix): file for file in files}.values():
         other_formats.refuse_other_format(file)
+    for file in filter(holds_boxes, text):
+        raise UserError(f"{file}: no image under {folder} is called {file.stem}")
     raise UserError(f"{folder} holds no YOLO, Pascal VOC or COCO labels")

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -28,8 +29,18 @@ def split_called(name: str) -> str | None:
     return _SPELLINGS.get(re.sub(r"[-_ ]?\d*$", "", name.lower()))
 
 
-def first_split(names: Iterable[str]) -> str | None:
-    return next(filter(None, map(split_called, names)), None)
+def split_of_list(path: Path) -> str | None:
+    return ALL if path.stem.lower() == "trainval" else split_called(path.stem)
+
+
+def split_of_json(path: Path, root: Path) -> str:
+    """By its name, or else by the nearest folder that is named for a split."""
+    names = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path.stem)
+    stated = {split for name in names if (split := split_called(name))}
+    if stated or "trainval" in path.stem.lower():
+        return stated.pop() if len(stated) == 1 else ALL
+    folders = [root.name, *path.relative_to(root).parts[:-1]]
+    return next(filter(None, map(split_called, folders[::-1])), ALL)
 
 
 def stated_splits(

@@ -61,6 +61,12 @@ def find_sources(source: Path, out: OutputFolder) -> list[Source]:
     return sources
 
 
+def other_suffixes(source: Path) -> list[str]:
+    """Of the files in a folder that are passed over, though they may be pictures."""
+    found = {path.suffix.lower() for path in source.rglob("[!.]*.*") if not path.is_dir()}
+    return sorted(found - IMAGE_SUFFIXES - VIDEO_SUFFIXES - {".txt", ".xml", ".json", ".msk"})
+
+
 def _is_drawing(path: Path, source: Path, out: OutputFolder) -> bool:
     if not out.has_ledger:
         return False

@@ -190,6 +190,10 @@ WITHOUT_SPLITS = {
             "{name}/Annotation/labels/{name}.txt",
         ]
     },
+    "YOLO with a stray XML file": {
+        "patterns": ["images/{name}.jpg", "labels/{name}.txt"],
+        "files": {"classes.txt": NAMES, "old/a.xml": voc_xml([("ship", 1, 1, 5, 5)])},
+    },
     "VOC with masks": {
         "patterns": [
             "JPEGImages/{name}.jpg",
@@ -284,6 +288,25 @@ def test_a_format_that_we_do_not_read_is_named(tmp_path, name, file, content):
     lay_out(tmp_path, "images/{name}.jpg", files={file: content})
     with pytest.raises(UserError, match=f"in the {name} format, which we do not read"):
         open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "labels", "row"),
+    [
+        ("DOTA", ["images"], ["labelTxt-v1.0", "labelTxt-v1.5"], "1 2 9 2 9 8 1 8 ship 0"),
+        ("NWPU VHR-10", ["positive image set", "negative image set"], ["truth"], "(5,4),(6,5),1"),
+    ],
+)
+def test_a_format_is_named_though_its_download_repeats_names(tmp_path, name, images, labels, row):
+    files = {f"{folder}/a.txt": row for folder in labels}
+    lay_out(tmp_path, *(f"{folder}/{{name}}.jpg" for folder in images), files=files)
+    with pytest.raises(UserError, match=f"in the {name} format"):
+        open_dataset(tmp_path)
+
+
+def test_an_export_without_its_images_says_so(tmp_path):
+    with pytest.raises(UserError, match=r"a\.txt: no image under .* is called a"):
+        open_dataset(lay_out(tmp_path, "labels/{name}.txt"))
 
 
 @pytest.mark.skipif(not CASES.exists(), reason="needs the shared cases")

@@ -105,6 +105,15 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@with_red_finder
+def test_files_of_other_kinds_are_mentioned(capsys):
+    save("in/a.png")
+    for name in ("scene.NTF", "a.txt", ".hidden.db"):
+        write(Path("in", name), "")
+    assert find() is None
+    assert "Passed over the files that end in .ntf." in capsys.readouterr().err
+
+
 def test_the_heat_map_is_hot_on_a_ship_and_cold_on_the_sea(tmp_path):
     weights = Path(__file__).with_name("version-1.safetensors")
     source = demo_folder() / "images/val/synthetic-002.jpg"

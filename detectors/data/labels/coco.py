@@ -23,7 +23,7 @@ from detectors.data.labels.annotations import (
 )
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.record import Report
-from detectors.data.splits import ALL, first_split, split_called
+from detectors.data.splits import ALL, split_of_json
 from detectors.errors import UserError
 
 # COCO's own download describes the same images again in these.
@@ -37,7 +37,7 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
     """None if none of the JSON `files` lists images."""
     root = folder.parent if folder.name.lower() == "annotations" else folder
     files = [path for path in files if not path.name.startswith(_OTHER_TASKS)] or files
-    splits = {path: _split_of(path, root) for path in files}
+    splits = {path: split_of_json(path, root) for path in files}
     groups: dict[str, list[Annotation]] = defaultdict(list)
     categories: list[Json] = []
     seen: dict[str, set[Any]] = defaultdict(set)
@@ -80,14 +80,6 @@ def _parse(path: Path) -> Any:
         raise not_utf_8(path, error) from None
     except (RecursionError, ValueError):
         raise UserError(f"{path}: nested too deeply, or with too long a number") from None
-
-
-def _split_of(path: Path, root: Path) -> str:
-    names = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path.stem)
-    stated = {split for name in names if (split := split_called(name))}
-    if stated or "trainval" in path.stem.lower():
-        return stated.pop() if len(stated) == 1 else ALL
-    return first_split([root.name, *path.relative_to(root).parts[:-1]][::-1]) or ALL
 
 
 def _id(value: object) -> str:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from detectors.data.labels.annotations import read_lines
 from detectors.data.labels.finding import ImageIndex, Match, Wanted, words
+from detectors.data.labels.other_formats import refuse_other_format
 from detectors.data.record import Report
-from detectors.data.splits import ALL, SPLITS, split_called
+from detectors.data.splits import ALL, SPLITS, split_of_list
 from detectors.errors import UserError
 
 # A box in VOC, in LabelMe or in YOLO.
-_BOX = re.compile(rb'<object>|"points"|\A\s*\d[\d.]*([ \t,;]+[-\d.e]+){4}', re.IGNORECASE)
+_BOX = re.compile(rb'<object\b|"points"|\A\s*\d[\d.]*([ \t,;]+[-\d.e]+){4}', re.IGNORECASE)
 
 
 def pair_up(
@@ -33,6 +34,7 @@ def pair_up(
         )
         for other in others:
             if _strength(other) == _strength(best) or other[0].parent == best[0].parent:
+                refuse_other_format(other[0])
                 other[1].only_image(other[0])
                 raise UserError(f"{best[0]} and {other[0]} both describe {image}")
             beaten[other[0].parent] = best[0].parent
@@ -40,8 +42,10 @@ def pair_up(
     for image, claimants in claims.items():
         for source, match in claimants:
             if source.parent not in beaten:
+                if match.rival:
+                    refuse_other_format(source)
                 labels[match.only_image(source)] = source
-        if image not in labels and _holds_boxes(source := claimants[0][0]):
+        if image not in labels and holds_boxes(source := claimants[0][0]):
             raise UserError(
                 f"{source.parent} and {beaten[source.parent]} label some of the same images, but "
                 f"only the first has {source.name}; merge them, or move one away"
@@ -54,7 +58,7 @@ def pair_up(
     return labels, [wanted for wanted in unmatched if wanted.source.parent in used or not used]
 
 
-def _holds_boxes(path: Path) -> bool:
+def holds_boxes(path: Path) -> bool:
     return bool(_BOX.search(path.read_bytes().removeprefix(b"\xef\xbb\xbf")))
 
 
@@ -66,7 +70,7 @@ def refuse_mixed_formats(images: Iterable[Path], labels: Mapping[Path, Path]) ->
     for image in (image for image in images if image not in labels):
         for folder in folders[image.parent]:
             for path in (folder / f"{image.stem}{suffix}" for suffix in (".xml", ".txt", ".json")):
-                if os.path.isfile(path) and _holds_boxes(path):
+                if os.path.isfile(path) and holds_boxes(path):
                     raise UserError(
                         f"{path} is in another format than the labels beside it; convert it"
                     )
@@ -75,10 +79,6 @@ def refuse_mixed_formats(images: Iterable[Path], labels: Mapping[Path, Path]) ->
 def _strength(claim: tuple[Path, Match]) -> tuple[int, ...]:
     source, match = claim
     return *match.fit[:5], not match.fit.same_folder and "labels" in map(str.lower, source.parts)
-
-
-def split_of_list(path: Path) -> str | None:
-    return ALL if path.stem.lower() == "trainval" else split_called(path.stem)
 
 
 def group_images(

@@ -20,8 +20,9 @@ from detectors.data.labels.annotations import (
 )
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.labels.other_formats import refuse_other_format
-from detectors.data.labels.pairing import group_images, pair_up, refuse_mixed_formats, split_of_list
+from detectors.data.labels.pairing import group_images, pair_up, refuse_mixed_formats
 from detectors.data.record import Report
+from detectors.data.splits import split_of_list
 from detectors.errors import UserError
 from detectors.support.files import files_under
 

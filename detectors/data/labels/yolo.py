@@ -12,10 +12,10 @@ from detectors.data.labels.annotations import Annotation, Box, Labels, read_line
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.labels.pairing import (
     group_images,
+    holds_boxes,
     listed_images,
     pair_up,
     refuse_mixed_formats,
-    split_of_list,
 )
 from detectors.data.labels.yolo_rows import (
     corners_of,
@@ -24,6 +24,7 @@ from detectors.data.labels.yolo_rows import (
     read_rows,
 )
 from detectors.data.record import Report
+from detectors.data.splits import split_of_list
 from detectors.errors import UserError
 from detectors.support.files import files_under
 
@@ -106,11 +107,7 @@ def _label_files(texts: Sequence[Path]) -> list[Wanted]:
 def _check_orphans(
     index: ImageIndex, orphans: Sequence[Wanted], fatal: bool, report: Report
 ) -> None:
-    with_boxes = [
-        one
-        for one in orphans
-        if one.source.read_bytes().strip(b"\xef\xbb\xbf \t\r\n")[:1].isdigit()
-    ]
+    with_boxes = [one for one in orphans if holds_boxes(one.source)]
     if with_boxes and fatal:
         raise index.not_found(with_boxes[0])
     if with_boxes:
