@@ -49,6 +49,17 @@ struct alignas(sizeof(T) * kWidth) Pack {
     return *reinterpret_cast<Pack*>(address);
   }
 
+  // Writes to global memory in one instruction. nvcc often splits a plain assignment into words.
+  __device__ __forceinline__ void store(T* address) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Pack) >= 8) {
+      using Vector = std::conditional_t<sizeof(Pack) == 16, uint4, uint2>;
+      return __stwb(reinterpret_cast<Vector*>(address), bit_cast<Vector>(*this));
+    }
+#endif
+    at(address) = *this;
+  }
+
  private:
   __device__ __forceinline__ static uint32_t narrow_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
