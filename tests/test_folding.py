@@ -65,7 +65,10 @@ def test_a_folded_layer_is_torchs_own_and_takes_a_batch_norm():
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("folded", "dynamo"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(
+    ("folded", "dynamo"),
+    [(False, False), pytest.param(False, True, marks=pytest.mark.slow), (True, False)],
+)
 def test_onnx_runtime_is_left_with_convolutions_alone(tmp_path, folded, dynamo):
     import onnx
     import onnxruntime

@@ -18,7 +18,7 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
     if is_exporting():  # As a tensor, so that the graph works at any size.
         degrees: Any = (torch.ones_like(x[:1, :1]).sum() - 1).clamp(min=1)
     else:
-        degrees = torch.sym_max(x.shape[2] * x.shape[3] - 1, 1)
+        degrees = max(x.shape[2] * x.shape[3] - 1, 1)
     sharpness = 0.25 / (squares.sum((2, 3), keepdim=True) / degrees + e_lambda)
     output = (x * (squares * sharpness).add_(0.5).sigmoid_()).to(input.dtype)
     return output if is_exporting() else laid_out_like(output, input)
