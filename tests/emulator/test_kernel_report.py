@@ -59,6 +59,7 @@ def test_bank_conflicts(example, step, passes, fewest):
 def test_idle_lanes_barriers_copies_and_shuffles():
     counts, _ = counts_of("half_the_lanes", 3)
     assert (counts["warp_sectors"], counts["stores"], counts["barriers"]) == (3 * 2, 3 * 4, 3)
+    assert counts["store_requests"] == 3
     counts, _ = counts_of("copy_twice", 0)  # 512 bytes come in twice, and 1,024 go out.
     assert (counts["copies"], counts["warp_sectors"], counts["block_sectors"]) == (32, 64, 48)
     assert counts_of("shuffle", 1)[0]["shuffles"] == 3
@@ -123,7 +124,7 @@ def test_instructions_follow_from_the_work_that_was_counted():
     # Five stores, each after nine turns of the inner loop. The NOP can be skipped.
     executed = Program(machine_code.parse(LISTING)).executed({"loads": 45 * 16, "stores": 5 * 2})
     in_loops = 45 * 3 + 5 * 3
-    assert executed == pytest.approx((4 + in_loops + 1, in_loops, 1))
+    assert executed == pytest.approx((4 + in_loops + 1, in_loops, 1, 5))
 
 
 def test_a_count_outside_its_budget_fails_the_report(monkeypatch, tmp_path, capsys):

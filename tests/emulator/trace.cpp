@@ -192,6 +192,7 @@ void pause_warp() {
       sectors += count_sectors(request, kind == stores);
       count_passes(request, passes, groups);
     }
+    if (kind == stores) finished.back()["store_requests"] += site->requests.size();
     site->requests.clear(), site->lane = -1;
   }
   visited.clear();

@@ -30,6 +30,7 @@ class Cost(NamedTuple):
     block_bytes: float
     warp_bytes: float
     bank_passes: float | None
+    store_pieces: float | None
     instructions: float | None
     in_loops: float | None
     float64: float | None
@@ -94,6 +95,7 @@ def _launch_cost(launch: Launch, card: Card, code: MachineCode, least: float, ou
         block_bytes=counts["block_sectors"] / least,
         warp_bytes=counts["warp_sectors"] / least,
         bank_passes=_bank_passes([launch]),
+        store_pieces=None,
         instructions=None,
         in_loops=None,
         float64=None,
@@ -102,10 +104,12 @@ def _launch_cost(launch: Launch, card: Card, code: MachineCode, least: float, ou
         return cost
     warps = launch.blocks * -(-launch.threads // WARP)
     executed = _executed(kernel, tuple(counts[kind] / warps for kind in KINDS))
-    total, in_loops, float64 = (count * warps * WARP / outputs for count in executed)
+    total, in_loops, float64, _ = (count * warps * WARP / outputs for count in executed)
+    requests = counts["store_requests"]
     return cost._replace(
         registers=kernel.registers,
         warps=resident_warps(card, kernel.registers, launch.threads, launch.shared_bytes),
+        store_pieces=executed.stores * warps / requests if requests else None,
         instructions=total,
         in_loops=in_loops,
         float64=float64,
@@ -135,6 +139,7 @@ def _total(parts: list[tuple[Launch, Cost]]) -> Cost:
         block_bytes=moved,
         warp_bytes=sum(cost.warp_bytes for _, cost in parts),
         bank_passes=_bank_passes([launch for launch, _ in parts]),
+        store_pieces=max((cost.store_pieces for cost in hot if cost.store_pieces), default=None),
         instructions=summed("instructions"),
         in_loops=summed("in_loops"),
         float64=summed("float64"),

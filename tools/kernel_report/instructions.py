@@ -38,6 +38,7 @@ class Executed(NamedTuple):
     total: float
     in_loops: float
     float64: float
+    stores: float  # To global memory.
 
 
 def _work(instruction: Instruction) -> Counter[str]:
@@ -73,14 +74,21 @@ class Program:
         self.balance = graph(self.sources, each, len(edges)) - graph(targets, each, len(edges))
         jumps = graph(self.sources, targets, len(runs) + 1)
         _, loop = sparse.csgraph.connected_components(jumps, connection="strong")
-        self.in_loop = np.isin(loop, loop[self.sources[loop[self.sources] == loop[targets]]])[:-1]
+        in_loop = np.isin(loop, loop[self.sources[loop[self.sources] == loop[targets]]])[:-1]
 
         bodies = [[one for i in range(*run) for one in self._with_callee(i)] for run in runs]
         work = [sum(map(_work, body), Counter()) for body in bodies]
         self.work = np.array([[counts[kind] for counts in work] for kind in KINDS])
         self.lengths = np.array([len(body) for body in bodies])
-        doubles = re.compile(r"D(ADD|MUL|FMA|SETP)|.*F64")
-        self.float64 = np.array([sum(bool(doubles.match(i.opcode)) for i in b) for b in bodies])
+
+        def matching(pattern: str) -> list[int]:
+            opcodes = re.compile(pattern)
+            return [sum(bool(opcodes.match(one.opcode)) for one in body) for body in bodies]
+
+        # A row for each field of `Executed`.
+        looping = self.lengths * in_loop
+        doubles, stores = matching(r"D(ADD|MUL|FMA|SETP)|.*F64"), matching("STG")
+        self.tallies = np.array([self.lengths, looping, doubles, stores])
 
     def _target(self, index: int) -> int:
         address = int(self.code[index].operands.split()[-1], 16)
@@ -129,6 +137,4 @@ class Program:
             b_eq=ends,
         )
         times = np.bincount(self.sources, solution.x[: len(self.sources)], len(self.lengths))
-        return Executed(
-            times @ self.lengths, times @ (self.lengths * self.in_loop), times @ self.float64
-        )
+        return Executed(*self.tallies @ times)
