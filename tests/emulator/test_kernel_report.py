@@ -79,6 +79,15 @@ def test_blocks_that_differ_get_a_larger_sample():
     assert counts["block_sectors"] == pytest.approx(500 * 4, rel=0.05)
 
 
+def test_a_named_call_is_run_once_for_each_grid():
+    memory = torch.zeros(64, dtype=torch.int32)
+    for blocks in (1, 1, 2):
+        with emulator.attached("emulated", traced=True) as gpu, recorded(gpu, 999, "a") as launches:
+            gpu.run_example("increment", memory.data_ptr(), blocks, 1)
+        assert launches[0].counts["block_sectors"] == 8 * blocks
+    assert memory[0] == 2
+
+
 def test_torchs_ops_count_as_launches_but_views_do_not():
     x, weight = torch.empty(4, 8, 64, 64), torch.empty(16, 8, 1, 1)
     with emulator.attached("emulated", traced=True) as gpu, recorded(gpu, 1) as launches:

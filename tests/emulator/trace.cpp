@@ -33,10 +33,13 @@ struct Site {
   int lane = -1;
 };
 
-bool on = false, in_lane = false;
+bool on = false, in_lane = false, repeated = false;
 int64_t wanted_accesses, accesses;
 std::vector<int64_t> accesses_of_cluster;
 std::vector<Launch> finished;
+std::string call;
+std::map<std::tuple<std::string, size_t, Launch>, Launch> remembered;
+Launch* memory;  // The present launch's place in `remembered`, if its call has a name.
 std::unordered_map<uintptr_t, Site> sites;  // By code address and kind.
 std::vector<std::pair<Kind, Site*>> visited;
 std::vector<std::vector<uintptr_t>> sectors_of_block;
@@ -133,7 +136,9 @@ void count_passes(const Request& request, int64_t& passes, int64_t& groups) {
 
 }  // namespace
 
-void start(int64_t accesses) { on = true, wanted_accesses = accesses, finished.clear(); }
+void start(int64_t accesses, const std::string& name) {
+  on = true, wanted_accesses = accesses, call = name, finished.clear();
+}
 std::vector<Launch> stop() { return on = false, std::exchange(finished, {}); }
 bool is_on() { return on; }
 
@@ -149,6 +154,9 @@ void begin_launch(const cudaLaunchConfig_t& config, void* kernel, std::vector<ch
                       {"threads", config.blockDim.x},
                       {"shared_bytes", shared_bytes},
                       {"cluster", shared_memories.size()}});
+  memory = call.empty() ? nullptr : &remembered[{call, finished.size(), finished.back()}];
+  repeated = memory && !memory->empty();
+  if (repeated) finished.back() = *memory;
 }
 
 // Steps of the golden ratio spread any number of turns evenly, and fall in with no tiling's period.
@@ -161,7 +169,7 @@ int64_t sampled(int64_t turn, int64_t clusters) {
 
 // Blocks that differ, as when some hold the remainder of a map, need a larger sample.
 bool has_enough() {
-  if (!on || accesses_of_cluster.empty()) return false;
+  if (!on || accesses_of_cluster.empty()) return on && repeated;
   const auto [least, most] = std::ranges::minmax(accesses_of_cluster);
   const bool alike = accesses_of_cluster.size() >= 3 && least >= 0.9 * most;
   return accesses / (alike ? 1 : 12) >= wanted_accesses;
@@ -176,6 +184,7 @@ void end_cluster() {
     finished.back()["sampled_blocks"] += 1;
     sectors.clear();
   }
+  if (memory) *memory = finished.back();
 }
 
 void resume_lane(std::span<char> stack) { in_lane = on, lane_stack = stack, accesses += on; }

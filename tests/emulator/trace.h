@@ -28,7 +28,8 @@ enum Kind {
 using Launch = std::map<std::string, int64_t>;
 
 // Of each launch, only a sample of blocks runs: until they have made `accesses` accesses.
-void start(int64_t accesses);
+// If the call has a name, a launch that it has made before, with the same grid, is not run again.
+void start(int64_t accesses, const std::string& name);
 std::vector<Launch> stop();
 bool is_on();
 

@@ -76,7 +76,9 @@ class Stages:
 
     def library(self) -> list[Step]:
         """Streams, graphs, torch.compile, large tensors and bad arguments."""
-        ignored = [f"--ignore=tests/{op}" for op in ("simam", "assign", "conv", "test_self_checks.py")]
+        ignored = [
+            f"--ignore=tests/{op}" for op in ("simam", "assign", "conv", "test_self_checks.py")
+        ]
         return [self._tests("tests", ["tests", *ignored])]
 
     def _pytest(self, selection: list[str]) -> list[str]:

@@ -1,7 +1,9 @@
 """What one pass of one call costs on one card."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -62,15 +64,20 @@ def passes(workload: Workload, card: str, code: MachineCode, accesses: int) -> I
         parts = [(one, _launch_cost(one, CARDS[card], code, least, outputs)) for one in launches]
         return Pass(name, _total(parts), parts)
 
-    inputs, accesses = workload.inputs, 2**62 if workload.follows_data else accesses
+    def recording(direction: str) -> AbstractContextManager[list[Launch]]:
+        if workload.follows_data:
+            return recorded(module, 2**62)
+        return recorded(module, accesses, f"{direction} {workload[:4]} {accesses}")
+
+    inputs = workload.inputs
     with emulator.attached(CARDS[card], traced=True) as module:
         allow_clusters(torch.empty(0), True)  # As once they have passed their self-check.
-        with recorded(module, accesses) as launches:
+        with recording("forward") as launches:
             output = workload.function(*inputs)
         yield summed_up("forward", launches, bytes_of(inputs, output))
         if isinstance(output, Tensor) and output.requires_grad:
             grad = torch.empty_like(output)
-            with recorded(module, accesses) as launches:
+            with recording("backward") as launches:
                 grads = torch.autograd.grad(output, inputs, grad)
             yield summed_up("backward", launches, bytes_of(inputs, grad, grads))
 
@@ -124,7 +131,11 @@ def _bank_passes(launches: list[Launch]) -> float | None:
 def _total(parts: list[tuple[Launch, Cost]]) -> Cost:
     ours = [cost for launch, cost in parts if launch.blocks]
     moved = sum(cost.block_bytes for _, cost in parts)
-    hot = [cost for cost in ours if cost.block_bytes >= HOT_SHARE * min(moved, 1)]
+    by_kernel: defaultdict[str, float] = defaultdict(float)
+    for launch, cost in parts:
+        by_kernel[launch.name] += cost.block_bytes
+    enough = HOT_SHARE * min(moved, 1)
+    hot = [cost for launch, cost in parts if launch.blocks and by_kernel[launch.name] >= enough]
     tightest = min(hot, key=lambda cost: cost.warps or 0, default=None)
 
     def summed(name: str) -> float | None:

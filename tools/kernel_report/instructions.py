@@ -24,8 +24,9 @@ MOVES = {
     **dict.fromkeys(("STS", "STSM"), ("shared_stores",)),
     **dict.fromkeys(("ATOMG", "RED", "REDG"), ("loads", "stores")),
     "ATOMS": ("shared_loads", "shared_stores"),
-    "LD": ("loads", "shared_loads"),
-    "ST": ("stores", "shared_stores"),
+    # With no address space: here, the shared memory of another block of the cluster.
+    "LD": ("shared_loads",),
+    "ST": ("shared_stores",),
     "LDGSTS": ("copies",),
 }
 EVENTS = {"BAR": "barriers", "SHFL": "shuffles", "HMMA": "products", "HGMMA": "products"}
@@ -137,4 +138,4 @@ class Program:
             b_eq=ends,
         )
         times = np.bincount(self.sources, solution.x[: len(self.sources)], len(self.lengths))
-        return Executed(*self.tallies @ times)
+        return Executed(*abs(self.tallies @ times))

@@ -34,21 +34,24 @@ def bytes_of(*values: object) -> int:
 
 
 @contextlib.contextmanager
-def recorded(emulator: ModuleType, accesses: int) -> Iterator[list[Launch]]:
-    """Of each launch, blocks run until they have made `accesses`. Results are then meaningless."""
+def recorded(emulator: ModuleType, accesses: int, name: str = "") -> Iterator[list[Launch]]:
+    """Of each launch, blocks run until they have made `accesses`. Results are then meaningless.
+
+    Calls of one `name` share the counts of launches that are the same on several cards.
+    """
     launches: list[Launch] = []
-    emulator.start_counting(accesses)
+    emulator.start_counting(accesses, name)
     try:
         with _TorchLaunches(launches):
             yield launches
     finally:
         counted = emulator.stop_counting()
     for counts in counted:
-        name = _symbols(emulator.__file__)[counts.pop("symbol")]
+        symbol = _symbols(emulator.__file__)[counts.pop("symbol")]
         grid = {key: counts.pop(key) for key in ("blocks", "threads", "shared_bytes", "cluster")}
         sampled = counts.pop("sampled_blocks")
         scaled = {key: round(count * grid["blocks"] / sampled) for key, count in counts.items()}
-        launches.append(Launch(kernel_name(name), Counter(scaled), **grid))
+        launches.append(Launch(kernel_name(symbol), Counter(scaled), **grid))
 
 
 @functools.cache
