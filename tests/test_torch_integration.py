@@ -71,13 +71,14 @@ def test_compile_with_a_full_graph_and_dynamic_shapes(device, backend_name, name
     compiled = torch.compile(
         make_call(name, device)[0], fullgraph=True, dynamic=True, backend=recording
     )
-    for size, stance in [((7, 12, 20), "default"), ((4, 9, 14), "fail_on_recompile")]:
+    runs = [((7, 12, 20), "default"), ((4, 9, 14), "fail_on_recompile")]
+    if backend_name == "reference" and name not in DIFFERENTIABLE:
+        runs = [((2, 12, 20), "default")]  # It loops over the images, and traces each anew.
+    for size, stance in runs:
         function, tensors = make_call(name, device, size)
         with torch.compiler.set_stance(stance):
             found = results_of(name, compiled, tensors)
         assert_all_close(found, results_of(name, function, tensors))
-        if backend_name == "reference" and name not in DIFFERENTIABLE:
-            break  # It loops over the images, so it compiles anew for each batch size.
     assert ("torch.ops.fracconv" in graphs[0]) == (backend_name != "reference")
 
 
