@@ -109,16 +109,18 @@ def main() -> None:
         result = run_op_tests(
             "emulated",
             "-x",
-            "-v",
-            "-v",
+            "-vv",
+            "--disable-warnings",
             tests,
             quiet=True,
             FRACCONV_EMULATOR_SOURCES=str(sources),
         )
         shutil.copy(CSRC / mutation.file, sources / mutation.file)
         # The last test to start, whether it failed or the fault crashed the process.
-        started = re.findall(r"^tests/\S+::\S+", result.stdout, re.MULTILINE)
+        started = re.findall(r"^tests/\S+::\w+(?:\[.*?\])?", result.stdout, re.MULTILINE)
         caught = bool(started) and (result.returncode < 0 or " FAILED" in result.stdout)
+        if result.returncode and not caught:
+            sys.exit(f"The tests did not run:\n{result.stdout[-4000:]}{result.stderr[-4000:]}")
         survivors += not caught
         print(
             f"{mutation.fault} in {mutation.file}:",

@@ -157,3 +157,9 @@ def test_the_order_of_blocks_and_warps_changes_no_bit(emulated):
 def test_other_taps_strides_and_float64_take_the_general_kernel(device, options, layouts):
     options = options | {"layout": layouts[0], "grad_layout": layouts[1], "learned": True}
     check_depthwise(device, (2, 8, 9, 11), (4.2, 6.7), **options)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
+@pytest.mark.parametrize("channels", [8, 5])
+def test_the_general_kernel_with_and_without_whole_packs(device, channels, dtype):
+    check_depthwise(device, (2, channels, 7, 9), (2.4, 6.7), stride=(1, 2), dtype=dtype)

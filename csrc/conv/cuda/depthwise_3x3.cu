@@ -11,7 +11,8 @@
 //                         + (1 - f) bottom[y + n] + f bottom[y + n + 1].
 //
 // The earlier terms wait in a delay line. That is 17 multiplications and additions an output at any
-// field, and each row is read once, whatever the layout.
+// field, and each row is read once, whatever the layout. depthwise_schedule.cuh says what happens
+// when n outgrows the line.
 //
 // The input's gradient is the same walk over the output's gradient, with the weights flipped. Its
 // product with the input x is the loss, to first order. So a weight's gradient is the sum over r of
@@ -36,6 +37,7 @@ struct Launch {
   bool with_field;  // Its gradient is a quarter of the backward pass's arithmetic.
 };
 
+// `kWithSums` is for the backward pass when it is to give the weight's or the field's gradient.
 template <typename Words, bool kWithSums>
 constexpr int kSlotBytes = sizeof(typename OutputRows<Words>::Waiting) +
                            (kWithSums ? sizeof(typename InputRows<Words>::Waiting) : 0);
@@ -44,7 +46,8 @@ constexpr int kSlotBytes = sizeof(typename OutputRows<Words>::Waiting) +
 template <typename Words>
 constexpr int kLinesAt = Stage<Words>::kBytes + round_up(sizeof(Schedule), kLineBytes);
 
-// The thread's part in the schedule's current walk. The whole block must call this.
+// The thread's part in the schedule's current walk. The whole block must call this. Rows are
+// numbered as the walk's Window numbers them, and an output is finished `lag` rows late.
 template <bool kWithSums, typename Words, typename T>
 __device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedule& schedule,
                                           const Filter<Words>& filter,
@@ -152,7 +155,11 @@ __device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedul
         }
       }
     };
-    if (works) kWithSums&& launch.with_field ? work(std::true_type{}) : work(std::false_type{});
+    if (works && kWithSums && launch.with_field) {
+      work(std::true_type{});
+    } else if (works) {
+      work(std::false_type{});
+    }
     __syncthreads();
   }
   // The last outputs are still in the line, waiting for rows below the map.
@@ -160,8 +167,7 @@ __device__ __forceinline__ void walk_down(const Launch<T>& launch, const Schedul
   for (row = end; works && row < int(written.count) + lag; ++row) finish_row(row, {});
 }
 
-// These leave a thread 128 registers with the sums. Without, it has 96 for two elements and 64 for
-// one.
+// A thread then has 128 registers with the sums, and else 96 for two elements or 64 for one.
 template <bool kWithSums>
 constexpr int kMostThreads = kWithSums ? 256 : kMaxThreads;
 template <typename Words, bool kWithSums>
@@ -203,9 +209,8 @@ __global__ void __launch_bounds__(kMostThreads<kWithSums>, kBlocksThatFit<Words,
 template <typename Words, bool kWithSums>
 void run(const ConvParams& params, bool is_backward, Context& context) {
   using T = typename Words::Element;
-  // A field that only the device knows is taken to reach this far along y, as one of 9 does, and
-  // gets lines for twice that.
-  constexpr int kLikelyReach = 4;
+  // For a field that only the device knows: the tiles suit one of 9, and the lines one of under 17.
+  constexpr int kLikelyReach = 4, kSlotsForAnyField = 8;
   const Map& map = params.input;
   const bool known = !params.geometry.field.data;
   const int reach = known ? OuterTaps::of(params.geometry, 0).reach : kLikelyReach;
@@ -216,7 +221,7 @@ void run(const ConvParams& params, bool is_backward, Context& context) {
   const int threads = tiling.threads(), slot_bytes = threads * kSlotBytes<Words, kWithSums>;
   const int room =
       (shared_memory_for_each_of(threads > kMaxThreads / 2 ? 2 : 3) - kLinesAt<Words>) / slot_bytes;
-  const int slots = smaller(smaller(known ? reach + 1 : 2 * kLikelyReach, tiling.rows + 1),
+  const int slots = smaller(smaller(known ? reach + 1 : kSlotsForAnyField, tiling.rows + 1),
                             larger(room, kChunkRows + 1));
   tiling.delay_slots = slots * threads;
 

@@ -50,8 +50,7 @@ class Column {
 #endif
   }
 
-  const uint64_t
-      top_;  // Not a pointer, because it and the rows' addresses may lie outside the tensor.
+  const uint64_t top_;  // Not a pointer: the rows that are not touched may lie anywhere.
 };
 
 // One row sampled at the three taps along x, for each element of a word.

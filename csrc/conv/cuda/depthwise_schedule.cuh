@@ -64,7 +64,8 @@ struct Strides {
   }
 };
 
-// Unsigned, so that one comparison tests both ends.
+// How many rows may be touched, and how far apart they are. Unsigned, so that one comparison tests
+// both ends.
 struct Rows {
   unsigned count, bytes;
 };
@@ -72,8 +73,8 @@ struct Rows {
 struct Walk {
   int64_t start;  // Bytes from a tensor's start to the first output of the tile's first channel.
   Window rows, columns;
-  int top;  // The first row that is read, from the first output.
-  Rows read, own;
+  int top;                       // The first row that is read, from the first output.
+  Rows read, own;                // From `top` on, and from the first output on.
   int first_column;              // Within the tile.
   int first_thread, end_thread;  // Those whose turn it is.
   bool is_last;
@@ -83,8 +84,8 @@ class Schedule {
  public:
   Tile tile;
   OuterTaps y, x;
-  int group_threads;
-  int line_threads;  // How many threads the delay lines are divided among.
+  int group_threads;  // The tiling's. Read from here, a Seat is not kept from walk to walk.
+  int line_threads;   // How many threads the delay lines are divided among.
   Strides<int64_t> in_tensor;
   Strides<int> in_stage;
   Walk walk;  // The current one.
