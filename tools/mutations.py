@@ -32,7 +32,7 @@ MUTATIONS = {
         Mutation("wrong reduction", "simam/cuda/sums.cuh", r"gap \* \(gap \* weight\)", "0"),
         Mutation("wrong reduction", "simam/cuda/sums.cuh", r"gap \* \(gap \* count\(\)\)", "0"),
         Mutation("wrong batch", "simam/cuda/share.cuh", r"tiling.first_slab \+ team", "team"),
-        Mutation("unasked cluster", "simam/cuda/simam.cu", r" && can_launch_clusters\(.*\)"),
+        Mutation("unasked cluster", "simam/cuda/simam.cu", r"can_launch_clusters\(.*\)", "true"),
     ],
     "tests/conv/test_depthwise_gpu.py": [
         Mutation("removed barrier", DEPTHWISE, BARRIER + r"(?=\s+const auto work)"),
