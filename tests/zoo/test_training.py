@@ -20,7 +20,7 @@ from detectors.data.sources import open_dataset
 from detectors.errors import UserError
 from detectors.models.yolox.model import Yolox
 from detectors.recipes import Recipe
-from detectors.training import pace
+from detectors.training import pace, trainer
 from detectors.training.settings import Settings
 from detectors.training.start import starting_checkpoint, starting_model
 from tests.zoo.support import run, write, write_yolo, yolo_rows
@@ -175,15 +175,21 @@ def test_two_processes_agree_and_score_as_one(data, tmp_path, capsys):
     assert log(tmp_path, "ap", "ap50")[-1] == pytest.approx([alone["ap"], alone["ap50"]], abs=1e-4)
 
 
-def test_a_loss_that_stays_non_finite_stops_the_run(data, tmp_path, monkeypatch):
-    losses, good_steps = Yolox.losses, iter([1] * 6)
+@pytest.mark.parametrize(("check_every", "stops_at"), [(50, 6), (2, 4)])
+def test_a_loss_that_stays_non_finite_stops_the_run(
+    data, tmp_path, monkeypatch, check_every, stops_at
+):
+    # An epoch has three steps, and its end is checked too.
+    monkeypatch.setattr(trainer, "_CHECK_EVERY", check_every)
+    monkeypatch.setattr(trainer, "_MAX_BAD_STEPS", 1)
+    losses, good_steps = Yolox.losses, iter([1] * 3)
 
     def failing_late(model, *batch):
         factor = next(good_steps, torch.nan)
         return {name: loss * factor for name, loss in losses(model, *batch).items()}
 
     monkeypatch.setattr(Yolox, "losses", failing_late)
-    assert "no longer finite" in run("train", data, "--out", tmp_path, *FLAGS)
+    assert f"no longer finite at step {stops_at}," in run("train", data, "--out", tmp_path, *FLAGS)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
 
 
