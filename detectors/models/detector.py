@@ -65,6 +65,10 @@ class Detector(nn.Module):
         elif not known:
             raise UserError(f"{rule}; got {int(labels.min())} to {int(labels.max())}")
 
+    def prepare_for_scoring(self) -> None:
+        """Keeps faint detections too, which average precision gives credit for."""
+        self.min_score = SCORING_FLOOR
+
     def pad_to_stride(self, images: Tensor) -> Tensor:
         # Arithmetic on the shape, not a branch on it, so that an exported model pads too.
         below, right = (

@@ -15,6 +15,9 @@ add_old_names(__name__)
 # Logits of objectness and classes start at a probability of 1%.
 PRIOR_LOGIT = -4.59511985013459
 MAX_LOG_SIZE = 8
+# In scoring, a prediction under the usual threshold must be among this many of its image's best.
+# In a barely trained YOLOv3 all of them pass the floor, and NMS would take seconds an image.
+FAINT_RANKS = 3000
 
 
 class OutputConv(nn.Conv2d):
@@ -34,6 +37,7 @@ class OutputConv(nn.Conv2d):
 class OneStageDetector(Detector):
     strides: tuple[int, ...]
     nms_iou: float
+    limits_faint_detections = False
 
     def levels(self, images: Tensor) -> list[Tensor]:
         """For each stride, (N, branches, H, W, 5 + K): box terms, objectness and class logits."""
@@ -52,11 +56,18 @@ class OneStageDetector(Detector):
         levels = self.levels(images)
         return self.all_boxes(levels), flatten_levels([_scores(raw) for raw in levels])
 
+    def prepare_for_scoring(self) -> None:
+        super().prepare_for_scoring()
+        self.limits_faint_detections = True
+
     def detect(self, images: Tensor) -> list[Boxes]:
         found = []
         for boxes, class_scores in zip(*self.candidates(images), strict=True):
             scores, labels = class_scores.max(1)
             kept = (scores > self.min_score).nonzero()[:, 0]
+            if self.limits_faint_detections and len(kept) > FAINT_RANKS:
+                clear = int((scores > Detector.min_score).sum())
+                kept = scores.topk(max(clear, FAINT_RANKS)).indices
             kept = kept[batched_nms(boxes[kept], scores[kept], labels[kept], self.nms_iou)]
             boxes = clip_boxes_to_image(boxes, images.shape[2:])
             kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(1)]

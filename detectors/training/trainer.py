@@ -17,7 +17,7 @@ from detectors.data.batches import Batch, Batches
 from detectors.data.record import Dataset
 from detectors.errors import UserError
 from detectors.inference.predictor import Predictor
-from detectors.models.detector import SCORING_FLOOR, Detector
+from detectors.models.detector import Detector
 from detectors.scoring.precision import score
 from detectors.support.console import progress_bar, say
 from detectors.support.hardware import spare_memory
@@ -63,12 +63,9 @@ class Trainer:
         )
         accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
         self.stepper = Stepper(model, self.recipe, accelerator, accumulated)
-        self.model, self.average, self.optimizer = (
-            model,
-            self.stepper.average,
-            self.stepper.optimizer,
-        )
-        self.average.model.min_score = SCORING_FLOOR
+        self.model = model
+        self.average, self.optimizer = self.stepper.average, self.stepper.optimizer
+        self.average.model.prepare_for_scoring()
         self.pace = Pace(
             settings.epochs and settings.epochs * len(self.batches),
             settings.minutes and settings.minutes * 60,

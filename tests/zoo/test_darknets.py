@@ -10,6 +10,7 @@ from torchvision.ops import generalized_box_iou
 
 from detectors import create_model
 from detectors.errors import UserError
+from detectors.models import one_stage
 from detectors.models.boxes import paired_giou, to_corners
 from detectors.models.yolov3.dca import DcaFusion, cell_labels
 from detectors.models.yolov3.losses import darknet_losses, pair_with_anchors, ultralytics_losses
@@ -145,6 +146,23 @@ def test_giou_is_torchvisions(seed):
     boxes = to_corners(centres, sizes + 1)
     found = paired_giou(boxes[:5, None], boxes[5:])
     torch.testing.assert_close(found, generalized_box_iou(boxes[:5], boxes[5:]))
+
+
+@pytest.mark.parametrize(
+    ("clear", "for_scoring", "kept"), [(1, True, 4), (6, True, 6), (1, False, 9)]
+)
+def test_scoring_limits_only_the_faint_detections(clear, for_scoring, kept, monkeypatch):
+    # Ten boxes apart from each other, the last under the floor of 0.001.
+    boxes = torch.arange(10.0)[:, None] * 3 + torch.tensor([0, 0, 2, 2])
+    scores = torch.tensor([0.5] * clear + [0.005] * (9 - clear) + [0.0005]) - torch.arange(10) / 1e5
+    model = on_meta("yolov3").eval()
+    monkeypatch.setattr(one_stage, "FAINT_RANKS", 4)
+    monkeypatch.setattr(model, "candidates", lambda _: (boxes[None], scores[None, :, None]))
+    if for_scoring:
+        model.prepare_for_scoring()
+    else:
+        model.min_score = 0.001
+    assert torch.equal(model(torch.zeros(1, 3, 32, 32))[0]["boxes"], boxes[:kept])
 
 
 def test_a_cell_takes_the_smallest_box_over_it():
