@@ -9,7 +9,6 @@ from detectors.data.sources import open_dataset
 from detectors.data.splits import ALL, for_scoring
 from detectors.errors import UserError
 from detectors.inference.predictor import Predictor
-from detectors.models.detector import SCORING_FLOOR
 from detectors.scoring.precision import Figure, Scores, score
 from detectors.support.console import print_table, progress_bar, say
 from detectors.support.files import picture_path
@@ -29,7 +28,8 @@ def evaluate(
     rendering: Rendering,
 ) -> None:
     model = load(weights)
-    model.rendering, model.min_score = rendering.over(model.rendering), SCORING_FLOOR
+    model.rendering = rendering.over(model.rendering)
+    model.prepare_for_scoring()
     predictor, known = Predictor(model, pick_device(device), image_size), model.class_names
     dataset = for_scoring(open_dataset(data, model.rendering), split, model.trained_on)
     say(*dataset.report.lines())
