@@ -191,13 +191,12 @@ class FusedBlock {
 #pragma unroll
         for (int pixel = 0; pixel < kStrip; ++pixel) {
           if (at.x + pixel >= output.width) break;
-          Pack<T>::at(target + pixel * output.channels + column) = Pack<T>::from(by_pixel[pixel]);
+          Pack<T>::from(by_pixel[pixel]).store(target + pixel * output.channels + column);
         }
       } else {
 #pragma unroll
         for (int c = 0; c < kWidth; ++c) {
-          Pack<T, kStrip>::at(target + (column + c) * output.pixels()) =
-              Pack<T, kStrip>::from(by_channel[c]);
+          Pack<T, kStrip>::from(by_channel[c]).store(target + (column + c) * output.pixels());
         }
       }
     }

@@ -1,4 +1,5 @@
-// Interpolation, its transpose and the field's gradient, for columns and for depthwise alike.
+// Sampling (interpolating a map at every tap) and spreading (its transpose, with the field's
+// gradient). They serve the columns, and the depthwise calls that depthwise_3x3.cu does not take.
 //
 // A thread owns 16 bytes of one pixel's channels and loops over the taps, so every access is a
 // coalesced vector. Each tap costs at most four loads, mostly from cache, at any field. Memory
@@ -55,12 +56,12 @@ __global__ void __launch_bounds__(kThreads, 2)
           weight += params.input.channels;
         } else {
           sample(source, params.input, rows, columns, value);
-          Packed::at(target) = Packed::from(value);
+          Packed::from(value).store(target);
           target += place.step;
         }
       }
     }
-    if constexpr (kDepthwise) Packed::at(target) = Packed::from(sum);
+    if constexpr (kDepthwise) Packed::from(sum).store(target);
   });
 }
 
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         if constexpr (kDepthwise) weight += params.input.channels;
       }
     }
-    if (params.grad_input.data) Packed::at(params.grad_input.as<T>() + offset) = Packed::from(sum);
+    if (params.grad_input.data) Packed::from(sum).store(params.grad_input.as<T>() + offset);
   });
   if (!learns) return;
   team_sum(field_sum, {kThreads, 1}, taps.after);

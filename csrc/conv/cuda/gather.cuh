@@ -33,7 +33,8 @@ struct TapTable {
   }
 };
 
-// The two rows, or columns, that a tap links a position with: -1 where there is none.
+// A tap lies between two pixels along an axis, its "ends". These are their rows, or their columns:
+// -1 for an end that is outside the map or has no share.
 template <typename Real>
 struct Ends {
   Tap<Real> tap;
@@ -65,7 +66,8 @@ struct Ends {
   }
 };
 
-// Calls `use(pack, y end, x end)` for each corner that exists, after all their loads are issued.
+// Two ends along each axis make four corners. Calls `use(pack, y end, x end)` for each that exists,
+// after all their loads are issued.
 template <int kWidth, typename T, typename Real, typename Use>
 __device__ __forceinline__ void each_corner(const T* image, const Map& map, const Ends<Real>& y,
                                             const Ends<Real>& x, Use use) {
@@ -96,8 +98,8 @@ __device__ __forceinline__ void sample(const T* image, const Map& map, const End
   });
 }
 
-// The items of a launch are packs of channels, in the memory order of a channels-last map. A
-// block takes `each` x kThreads in a row, to pay for its table.
+// The items of a launch are packs of channels, in the memory order of a channels-last map. On a
+// large map a thread takes up to four (`each`), so that fewer blocks work out their TapTable.
 struct Items {
   int64_t count, packs;  // In all, and to a pixel.
   int height, width, each;

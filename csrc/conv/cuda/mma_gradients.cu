@@ -70,8 +70,7 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
   if (!split.for_field) {
     float* own = partials + part * weight.size();
     block.for_each_sum([&]<int kRun>(int output, int input, int tap, const float (&sums)[kRun]) {
-      Pack<float, kRun>::at(own + (output * 9 + tap) * inputs + input) =
-          Pack<float, kRun>::from(sums);
+      Pack<float, kRun>::from(sums).store(own + (output * 9 + tap) * inputs + input);
     });
     return;
   }
