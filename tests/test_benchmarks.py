@@ -1,6 +1,7 @@
 """The harness and its peers. Nothing here depends on how fast anything is."""
 
 import json
+from types import SimpleNamespace
 
 import jinja2
 import pytest
@@ -52,6 +53,28 @@ def test_a_contender_with_other_results_is_refused(wrong):
     ]
     with pytest.raises(AssertionError, match="peer disagrees"):
         harness.check(Case("op", "shape", "forward", contenders, harness.close_to(1e-3)))
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_on_a_gpu_the_clock_starts_from_idle_unless_a_graph_is_replayed(monkeypatch, graphs):
+    log = []
+    event = SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda _: 1.0)
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("idle"))
+    flush = SimpleNamespace(zero_=lambda: log.append("flush"))
+    monkeypatch.setattr(harness, "_larger_than_l2", lambda: flush)
+    monkeypatch.setattr(harness, "_captured", lambda run: lambda: log.append("replay"))
+    contenders = [
+        Contender(OURS, lambda: log.append("ours")),
+        Contender("peer", lambda: log.append("peer"), capturable=False),
+    ]
+    case = Case("op", "shape", "forward", contenders, harness.close_to(0))
+    harness.compare(case, torch.device("cuda"), torch.float32, 0, graphs, memory=False)
+    runs = {
+        run.removesuffix(" idle") for run in " ".join(log).removeprefix("flush ").split(" flush ")
+    }
+    ours = "event replay event" if graphs else "idle event ours event"
+    assert runs == {ours, "idle event peer event"}
 
 
 def test_the_fastest_route_counts():

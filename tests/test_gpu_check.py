@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from tools.gpu_check import runner, targets
+from tools.gpu_check import targets
 from tools.gpu_check.runner import Runner, Step
 from tools.gpu_check.stages import NAMES, Stages
 
@@ -16,8 +16,7 @@ def python(code):
     return [sys.executable, "-c", code]
 
 
-def test_a_stage_carries_on_past_trouble_and_archives_as_it_goes(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "STAGE_SECONDS", 3)
+def test_a_stage_carries_on_past_trouble_and_archives_as_it_goes(tmp_path):
     archive = tmp_path / "out/check.tar.gz"
     archive.parent.mkdir()
     check = Runner(tmp_path / "work", archive, os.environ)
@@ -31,6 +30,7 @@ def test_a_stage_carries_on_past_trouble_and_archives_as_it_goes(tmp_path, monke
             Step("hangs", python(saves_then_hangs), timed=True),
             Step("last", python(f"open({str(archive)!r})"), timed=True, peers=["no_such_peer"]),
         ],
+        seconds=6,
     )
     assert {step.name.removeprefix("stage/"): step.verdict for step in check.outcomes} == {
         "fails": "FAILED with exit code 1",

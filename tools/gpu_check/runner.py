@@ -18,9 +18,8 @@ from typing import NamedTuple
 from tools.gpu_check import targets
 from tools.native import ROOT
 
-STAGE_SECONDS = 410.0
-# The most that the untimed steps may take of that, if timed ones follow.
-UNTIMED_SECONDS = 180.0
+# The share of a stage's time that its untimed steps may take, if timed ones follow.
+UNTIMED_SHARE = 0.45
 PASSED = "passed"
 
 
@@ -47,19 +46,22 @@ def _absent(modules: Sequence[str]) -> list[str]:
 
 
 class Runner:
-    def __init__(self, folder: Path, archive: Path, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, archive: Path, environment: Mapping[str, str], title: str = ""
+    ) -> None:
+        self.title = title
         self.folder, self.archive, self.environment = folder, archive, dict(environment)
         self.outcomes: list[Outcome] = []
         self.processes: list[subprocess.Popen[bytes]] = []
         self.saving = threading.Lock()
 
-    def run_stage(self, stage: str, steps: Sequence[Step]) -> None:
+    def run_stage(self, stage: str, steps: Sequence[Step], seconds: float, at_once: int = 1) -> None:
         """Untimed steps run side by side. Timed ones follow, and share the time that is left."""
-        deadline = time.monotonic() + STAGE_SECONDS
+        deadline = time.monotonic() + seconds
         timed = [step for step in steps if step.timed]
         untimed = [step for step in steps if not step.timed]
-        first_deadline = time.monotonic() + UNTIMED_SECONDS if timed else deadline
-        with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
+        first_deadline = time.monotonic() + UNTIMED_SHARE * seconds if timed else deadline
+        with ThreadPoolExecutor(at_once) as pool:
             try:
                 list(pool.map(lambda step: self._run(stage, step, first_deadline), untimed))
                 for place, step in enumerate(timed):
@@ -116,14 +118,19 @@ class Runner:
         return f"FAILED with exit code {code}" if code else PASSED
 
     def report(self) -> str:
-        lines = ["| Step | Result | Seconds | Note |", "| --- | --- | --- | --- |"]
+        lines = [
+            f"# {self.title}",
+            "",
+            "| Step | Result | Seconds | Note |",
+            "| --- | --- | --- | --- |",
+        ]
         for name, verdict, seconds, note, _ in self.outcomes:
             lines.append(f"| {name} | {verdict} | {seconds:.0f} | {note} |")
         finished = [self.folder / outcome.name for outcome in self.outcomes]
         return "\n".join([*lines, "", *targets.table(finished)])
 
     def _save(self) -> None:
-        lines = ["# GPU check", "", self.report()]
+        lines = [self.report()]
         for step in self.outcomes:
             if step.log and (step.verdict != PASSED or step.name.endswith("versions")):
                 lines += ["", f"## {step.name}", "", "```", *step.log.splitlines()[-60:], "```"]

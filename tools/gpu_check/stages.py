@@ -47,18 +47,10 @@ class Stages:
         return [*self._checks(*DEPTHWISE), self._benchmark("depthwise")]
 
     def zoo(self) -> list[Step]:
-        options = ["--out={folder}", *["--rehearse"] * self.rehearse]
-        options += [f"--data={self.data}"] if self.data else []
-        return [
-            Step(
-                name,
-                [*PYTHON, zoo.__name__, name, *options],
-                FOR_ZOO,
-                NO_STEPPING_ASIDE | ({} if name == "speed" else {"OMP_NUM_THREADS": "2"}),
-                timed=name == "speed",
-            )
-            for name in zoo.CHECKS
-        ]
+        return [self._zoo(name, OMP_NUM_THREADS="2") for name in zoo.CHECKS if name != "speed"]
+
+    def zoo_speed(self) -> list[Step]:
+        return [self._zoo("speed")]
 
     def dense(self) -> list[Step]:
         steps = self._checks(*DENSE)
@@ -80,6 +72,12 @@ class Stages:
             f"--ignore=tests/{op}" for op in ("simam", "assign", "conv", "test_self_checks.py")
         ]
         return [self._tests("tests", ["tests", *ignored])]
+
+    def _zoo(self, name: str, **environment: str) -> Step:
+        options = ["--out={folder}", *["--rehearse"] * self.rehearse]
+        options += [f"--data={self.data}"] if self.data else []
+        command = [*PYTHON, zoo.__name__, name, *options]
+        return Step(name, command, FOR_ZOO, NO_STEPPING_ASIDE | environment)
 
     def _pytest(self, selection: list[str]) -> list[str]:
         backend = ["--backends=emulated", "--first=2"] if self.rehearse else ["--backends=cuda"]

@@ -72,7 +72,7 @@ class Checks:
         epochs = self._metrics()[1:-1]
         names = "images_per_second", "share_waiting_for_data"
         figures = {name: statistics.mean(row[name] for row in epochs) for name in names}
-        about = records.about(torch.device(self.device), 0, "make gpu-check ARGS=zoo")
+        about = records.about(torch.device(self.device), 0, "make gpu-check ARGS=zoo-speed")
         setting = {"model": YOLOX, "image_size": size, "batch": batch, "data": data or "synthetic"}
         records.save(out / "training.json", {"about": about, **setting, **figures})
         print(json.dumps(figures))
