@@ -78,8 +78,8 @@ def as_rows(results: list[Comparison]) -> list[dict[str, object]]:
 
 def from_row(row: dict[str, Any]) -> Comparison:
     fields = {field.name: row[field.name] for field in dataclasses.fields(Comparison)}
-    timings = {name: Timing(**timing) for name, timing in row["timings"].items()}
-    return Comparison(**fields | {"timings": timings})
+    fields["timings"] = {name: Timing(**timing) for name, timing in row["timings"].items()}
+    return Comparison(**fields)
 
 
 def ratios_by_row(results: list[Comparison]) -> dict[str, list[float]]:

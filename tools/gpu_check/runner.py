@@ -55,7 +55,9 @@ class Runner:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.saving = threading.Lock()
 
-    def run_stage(self, stage: str, steps: Sequence[Step], seconds: float, at_once: int = 1) -> None:
+    def run_stage(
+        self, stage: str, steps: Sequence[Step], seconds: float, at_once: int = 1
+    ) -> None:
         """Untimed steps run side by side. Timed ones follow, and share the time that is left."""
         deadline = time.monotonic() + seconds
         timed = [step for step in steps if step.timed]
