@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.scenes import make_scene
-from fracconv import dynamic_k_assign, frac_conv2d, reference, simam
+from fracconv import dynamic_k_assign, force_gpu_route, frac_conv2d, reference, simam
 from tests import emulator
 from tests.support import DENSE, assert_within_tolerance, in_float64, value_and_gradients
 
@@ -62,6 +62,18 @@ def test_depthwise_convolution(device, layout):
         huge(device, layout),
         huge(device, layout),
     )
+
+
+@pytest.mark.once_per_kind
+def test_fused_convolution(device):
+    weight = torch.randn(16, 16, 3, 3).bfloat16()
+    with force_gpu_route("mma"):
+        check_last_image(
+            lambda x: frac_conv2d(x, weight.to(x), field=(2.6, 6.4)),
+            lambda x: reference.frac_conv2d(x, weight.to(x), field=(2.6, 6.4)),
+            huge(device, "channels_last"),
+            huge(device, "channels_last"),
+        )
 
 
 def test_columns(device):
