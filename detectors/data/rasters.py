@@ -146,7 +146,7 @@ def _read_bands(
 
 
 def _from_cmyk(inks: np.ndarray) -> np.ndarray:
-    return (1 - inks[..., :3]) * (1 - inks[..., 3:])
+    return np.asarray((1 - inks[..., :3]) * (1 - inks[..., 3:]))
 
 
 def _from_ycbcr(values: np.ndarray) -> np.ndarray:

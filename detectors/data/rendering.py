@@ -154,7 +154,7 @@ def stretch_to_bytes(plane: np.ndarray, low: float, high: float) -> np.ndarray:
     rows = max(_VALUES_AT_ONCE // plane.shape[1], 1)
     with np.errstate(all="ignore"):
         for top in range(0, len(plane), rows):
-            part = plane[top : top + rows].astype(precision)
+            part: np.ndarray = plane[top : top + rows].astype(precision)
             part -= low
             part *= 255 / (high - low) if high > low else 0
             result[top : top + rows] = part.clip(0, 255, out=part).round(out=part)

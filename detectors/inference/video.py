@@ -10,6 +10,7 @@ import av
 import numpy as np
 from av.container import InputContainer, OutputContainer
 from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
 
 from detectors.data.images import open_regular_file
 from detectors.data.rendering import turn_upright
@@ -53,7 +54,7 @@ class VideoReader:
             stamp = None if ticks is None else ticks * (self._stream.time_base or 0)
             if count:
                 # Stamps may be absent, or start again where two recordings were joined.
-                step = 0 if stamp is None or last_stamp is None else stamp - last_stamp
+                step = Fraction(0 if stamp is None or last_stamp is None else stamp - last_stamp)
                 time += max(step, _TICK) if step > 0 else 1 / self.rate
             elif _orientation(frame) > 4:
                 self.pixel_aspect = 1 / self.pixel_aspect
@@ -73,7 +74,7 @@ class VideoReader:
             except av.FFmpegError:
                 self.damage = "damaged frames were passed over"
 
-    def _packets(self) -> Iterator[av.Packet | None]:
+    def _packets(self) -> Iterator["av.Packet[VideoStream] | None"]:
         try:
             yield from self._container.demux(self._stream)
         except av.InvalidDataError:

@@ -13,6 +13,7 @@ from torch import nn
 
 import fracconv
 from detectors.errors import UserError
+from detectors.support.torch_internals import cpu_has_bfloat16
 
 # Each worker holds a batch or two, and this many prepare more than any GPU trains on.
 _MAX_WORKERS = 16
@@ -32,10 +33,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    # torch 2.10 has no public way to tell, so there a CPU stays in float32.
-    return hasattr(torch.cpu, "get_capabilities") and bool(
-        torch.cpu.get_capabilities().get("avx512_bf16")
-    )
+    return cpu_has_bfloat16()
 
 
 def training_precision(device: torch.device) -> str:

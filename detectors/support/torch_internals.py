@@ -1,6 +1,6 @@
-"""The zoo's only names of torch's that begin with an underscore. None has a public twin.
+"""The zoo's only private names of torch. None has a public twin in every release that we support.
 
-torch documents them all, and tests/zoo/test_step.py checks what each is relied on to do.
+tests/zoo/test_step.py checks what each is relied on to do.
 """
 
 import torch
@@ -13,3 +13,8 @@ add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 lerp_each = torch._foreach_lerp_
 multiply_each = torch._foreach_mul_
+
+
+def cpu_has_bfloat16() -> bool:
+    """torch.cpu.get_capabilities is the public way, but torch 2.10 lacks it."""
+    return bool(torch.cpu._is_avx512_bf16_supported())

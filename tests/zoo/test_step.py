@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from detectors import create_model
 from detectors.data.batches import Batch
 from detectors.models.autocast import upsample_in_own_dtype
 from detectors.recipes import FINE_TUNING, MS_YOLOV3, Recipe
-from detectors.support.torch_internals import assert_on_device
+from detectors.support.torch_internals import assert_on_device, cpu_has_bfloat16
 from detectors.training import orthogonal
 from detectors.training.optimizers import Optimizer
 from detectors.training.step import Stepper
@@ -255,3 +256,8 @@ def test_each_band_keeps_its_singular_vectors_and_takes_its_gain(bfloat16, monke
         u, values, v_t = torch.linalg.svd(old.view(-1, band, old.shape[2]), full_matrices=False)
         core = u.mT @ new.view(-1, band, old.shape[2]) @ v_t.mT / gain
         assert (core - torch.eye(values.shape[1])).abs().max() < 0.35
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_bfloat16_is_used_where_the_processor_lists_it():
+    assert cpu_has_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())

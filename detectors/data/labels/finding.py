@@ -80,7 +80,7 @@ class ImageIndex:
         self._names_are_unique = all(len(folders) == 1 for folders in self._by_name.values())
         self._words = {f: self._words_of(f) for f in {*map(os.path.dirname, self.images)}}
         # Folders by each word, by all their words, and by each ending of their path.
-        self._by_clue: dict[str | Words, set[str]] = defaultdict(set)
+        self._by_clue: dict[Sequence[str], set[str]] = defaultdict(set)
         self._by_rarest_word: dict[str, list[str]] = defaultdict(list)
         counts = Counter(word for own in self._words.values() for word in own)
         for place, own in self._words.items():
