@@ -13,7 +13,18 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from benchmarks import assign, conv, harness, records, report, simam, sweep, task_aligned, zoo
+from benchmarks import (
+    assign,
+    conv,
+    harness,
+    paper,
+    records,
+    report,
+    simam,
+    sweep,
+    task_aligned,
+    zoo,
+)
 from benchmarks.tables import RESULTS
 
 OPS = {
@@ -31,7 +42,9 @@ AVX2 |= dict.fromkeys(("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"), "AVX2")
 
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks", description="Time fracconv against the alternatives."
+        prog="python -m benchmarks",
+        description="Time fracconv against the alternatives.",
+        epilog="To train the table of a paper: python -m benchmarks paper --help",
     )
     parser.add_argument("op", nargs="?", choices=[*SUITES, "sweep"], help="default: every op")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -115,6 +128,9 @@ def earlier_results(path: Path, about: dict[str, Any]) -> list[harness.Compariso
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if words is None else words
+    if words and words[0] == "paper":
+        return paper.main(words[1:])
     arguments = parse_arguments(words)
     if arguments.avx2 and not AVX2.items() <= os.environ.items():
         sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | AVX2))

@@ -87,7 +87,7 @@ PAPERS = {
 }
 
 
-def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks paper",
         description="Train a paper's baseline, each part alone and all together. Other flags, such "
@@ -267,12 +267,8 @@ def run_table(arguments: argparse.Namespace) -> None:
         records.save(RESULTS / f"{arguments.keep}.json", record)
 
 
-def main(words: Sequence[str] | None = None) -> None:
+def main(words: Sequence[str]) -> None:
     try:
         run_table(parse_arguments(words))
     except UserError as error:
         sys.exit(f"error: {error}")
-
-
-if __name__ == "__main__":
-    main()
