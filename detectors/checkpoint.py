@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ import torch
 from detectors.data.images import Rendering
 from detectors.errors import UserError, first_line, integer_in
 from detectors.models.detector import Detector, State
+from detectors.models.yolox import official
+from detectors.models.yolox.model import BASE_WIDTHS
 from detectors.registry import all_options, create_model
 from detectors.support.files import write_file
 
@@ -83,9 +86,37 @@ def refuse_non_finite(path: Path, state: State) -> None:
             raise UserError(f"{path}: {key} holds NaN or infinity, so these weights are of no use")
 
 
+def _read_yolox(path: Path) -> Checkpoint:
+    """Megvii's format has no metadata, so the tensors' shapes must tell."""
+    state, sizes = official.read_state(path), {base: size for size, base in BASE_WIDTHS.items()}
+    try:
+        size = sizes[len(state["backbone.backbone.stem.conv.conv.weight"])]
+        count = len(state["head.cls_preds.0.bias"])
+    except (KeyError, TypeError):
+        raise UserError(f"{path} holds none of YOLOX's sizes {', '.join(BASE_WIDTHS)}") from None
+    as_coco = count == len(official.CLASS_NAMES)
+    metadata = {
+        "model": f"yolox-{size}",
+        "options": "{}",
+        "class_names": json.dumps(official.CLASS_NAMES if as_coco else [*map(str, range(count))]),
+        "image_size": str(official.IMAGE_SIZES[size]),
+    }
+    saved = parse(path, metadata, state)
+    if path != official.cached(size):
+        warnings.warn(
+            f"{path} records no classes or image size; taking "
+            + ("COCO's classes" if as_coco else "numbers from 0")
+            + f" and {saved.image_size} pixels.",
+            stacklevel=2,
+        )
+    return saved
+
+
 def read(path: Path) -> Checkpoint:
     if not path.is_file():
         raise UserError(f"{path}: no such weights file")
+    if path.suffix.lower() == ".pth":
+        return _read_yolox(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

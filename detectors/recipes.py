@@ -26,6 +26,7 @@ class Recipe:
 
     optimizer: Literal["muon", "adam", "sgd"] = "muon"
     lr: float = 6e-3  # At `batch_size`; it grows with the square root of the batch.
+    field_rate: float = 8.0  # Learned fields are in cells, and move at this multiple of `lr`.
     batch_size: int = 8
     accumulate_to: int = 1  # Gradients add up until they cover this many images.
     momentum: float = 0.9

@@ -3,6 +3,7 @@
 import inspect
 import json
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from detectors.models.detector import Detector
 from detectors.models.rcnn.pyramid import PyramidRcnn
 from detectors.models.rcnn.single_map import SingleMapRcnn
 from detectors.models.yolov3.model import Yolov3
+from detectors.models.yolox import official
 from detectors.models.yolox.fields import DEFAULT_FIELDS
 from detectors.models.yolox.model import BASE_WIDTHS, Yolox
 from detectors.recipes import Recipe
@@ -112,13 +114,29 @@ def fitted_options(
     return entry(name).network.fit_options(all_options(name, options), sizes, image_size) | options
 
 
+def coco_weights(name: str, options: dict[str, Any] | None = None) -> Path:
+    """Megvii's file for a model of this size, downloaded if torch's cache lacks it."""
+    if entry(name).network is not Yolox:
+        raise UserError(f"there are COCO weights for YOLOX and SAF-YOLOX, but not for {name}")
+    return official.download(one_of("size", all_options(name, options or {})["size"], BASE_WIDTHS))
+
+
 def create_model(
     name: str, num_classes: int = 80, *, pretrained: bool = False, **options: Any
 ) -> Detector:
-    """A new model. With `pretrained`, an R-CNN's backbone is downloaded from the hub."""
-    options = all_options(name, options)
+    """A new model. `pretrained` downloads YOLOX's COCO weights, or an R-CNN's backbone."""
+    from_coco = pretrained and entry(name).network is Yolox
+    options = all_options(name, {"residual": True} | options if from_coco else options)
     model = entry(name).network(num_classes, **options)
     model.name, model.options = name, options
-    if pretrained and model.load_hub_backbone() is None:
+    if from_coco:
+        state = official.read_state(coco_weights(name, options))
+        if num_classes == len(official.CLASS_NAMES):
+            model.class_names = list(official.CLASS_NAMES)
+        else:
+            state = model.with_own_class_outputs(state)
+        model.load_state_dict(state, strict=False)
+        model.image_size = official.IMAGE_SIZES[options["size"]]
+    elif pretrained and model.load_hub_backbone() is None:
         raise UserError(f"{name} has no pretrained backbone on the hub")
     return model

@@ -26,7 +26,10 @@ app = typer.Typer(
 Data = Annotated[
     str, Argument(help="A VOC folder, a YOLO data.yaml, COCO JSON, their folder, or 'demo'.")
 ]
-Weights = Annotated[Path, Argument(help="A .safetensors file from train.")]
+Weights = Annotated[Path, Argument(help="A .safetensors from train, YOLOX's .pth, or 'coco'.")]
+CocoModel = Annotated[
+    str | None, Option("--model", help="With 'coco': yolox-nano, yolox-tiny or yolox-s (default).")
+]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, to stdout.")]
 Stretch = Annotated[
@@ -68,11 +71,15 @@ def train(
     minutes: Annotated[float | None, Option(help="Fit the whole run into this time.")] = None,
     batch_size: Annotated[int | None, Option(help="Over all processes.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    field_rate: Annotated[
+        float | None, Option(help="Learned fields' rate, as a multiple of --lr. Default: 8.")
+    ] = None,
     device: Device = None,
     workers: Annotated[int | None, Option(min=0, help="Processes that prepare batches.")] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
     weights: Annotated[
-        str | None, Option(help="A file to start from, or 'none' for no hub backbone.")
+        str | None,
+        Option(help="A file to start from, 'coco' for YOLOX's, or 'none' for no hub backbone."),
     ] = None,
     recipe: Annotated[str | None, Option(help="'paper' for the paper's settings.")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on the run in --out.")] = False,
@@ -103,6 +110,7 @@ def train(
         chosen,
         rendering.stretch,
         rendering.bands,
+        field_rate,
     )
     train(data, out, asked, resume, device, workers, started=context.obj)
 
@@ -118,10 +126,12 @@ def evaluate(
     device: Device = None,
     stretch: Stretch = None,
     bands: Bands = None,
+    model: CocoModel = None,
 ) -> None:
     """Score weights on a data set, by COCO's rules."""
     from detectors.cli.evaluate import evaluate
 
+    weights = _weights_file(weights, model)
     evaluate(weights, data, split, as_json, out, image_size, device, _rendering(stretch, bands))
 
 
@@ -137,12 +147,13 @@ def predict(
     device: Device = None,
     stretch: Stretch = None,
     bands: Bands = None,
+    model: CocoModel = None,
 ) -> None:
     """Find objects, and draw them."""
     from detectors.cli.predict import predict
 
     predict(
-        weights,
+        _weights_file(weights, model),
         source,
         out,
         min_score,
@@ -155,11 +166,13 @@ def predict(
 
 
 @app.command()
-def export(weights: Weights, out: Annotated[Path, Option(help="The .onnx file.")]) -> None:
+def export(
+    weights: Weights, out: Annotated[Path, Option(help="The .onnx file.")], model: CocoModel = None
+) -> None:
     """Write an ONNX model, checked against ONNX Runtime."""
     from detectors.cli.export import export
 
-    export(weights, out)
+    export(_weights_file(weights, model), out)
 
 
 @app.command()
@@ -168,6 +181,20 @@ def models() -> None:
     from detectors.cli.models import models
 
     models()
+
+
+def _weights_file(weights: Path, model: str | None) -> Path:
+    from detectors.registry import coco_weights
+
+    if str(weights) != "coco":
+        if model:
+            raise UserError(f"--model only goes with 'coco'; {weights} says which model it holds")
+        return weights
+    if model and model.startswith("saf-"):
+        raise UserError(
+            f"only YOLOX was trained on COCO; take --model {model.removeprefix('saf-')}"
+        )
+    return coco_weights(model or "yolox-s")
 
 
 def _rendering(stretch: str | None, bands: str | None) -> "Rendering":

@@ -12,6 +12,7 @@ from detectors.data.geometry import GREY
 from detectors.data.images import Rendering
 from detectors.errors import UserError, integer_in
 from detectors.support.torch_internals import assert_on_device
+from fracconv import FracConv2d
 
 # Scoring keeps detections down to this score, in validation as in `eval`.
 SCORING_FLOOR = 0.001
@@ -32,6 +33,8 @@ class Detector(nn.Module):
     rendering = Rendering()  # How the files that it was trained on became pictures.
     # Hashes of the images that it was trained on, so that scoring can tell when it meets them.
     trained_on: frozenset[int] = frozenset()
+    # How the state dict's keys begin for the parts that the option `residual` would rearrange.
+    paper_parts: tuple[str, ...] = ()
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
@@ -90,6 +93,14 @@ class Detector(nn.Module):
         """Decoded boxes (N, A, 4) and scores (N, A, K) before NMS: what an export computes."""
         raise NotImplementedError
 
+    def learned_fields(self) -> dict[str, tuple[float, ...]]:
+        """The (height, width) of each layer whose field is a parameter."""
+        return {
+            name: layer.current_field()
+            for name, layer in self.named_modules()
+            if isinstance(layer, FracConv2d) and layer.learn_field
+        }
+
     def with_own_class_outputs(self, state: State) -> State:
         """`state` from a model of other classes, with this model's class outputs in their place."""
         raise NotImplementedError
@@ -101,9 +112,10 @@ class Detector(nn.Module):
         """Options that suit boxes of these (width, height), in input pixels."""
         return {}
 
-    def read_foreign_weights(self, path: Path) -> State:
+    @classmethod
+    def read_foreign_weights(cls, path: Path) -> State:
         """The tensors of a file in the format of the model's authors, under our names."""
-        raise UserError(f"{path}: {self.name} takes its weights from a .safetensors checkpoint")
+        raise UserError(f"{path}: this model takes its weights from a .safetensors checkpoint")
 
     def load_hub_backbone(self) -> str | None:
         """Downloads the backbone's usual starting weights, if it has any, and names them."""

@@ -1,11 +1,14 @@
 """What the YOLO families share: from a grid of predictions to detections."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
+import fracconv
+from detectors.errors import one_of
 from detectors.models.autocast import without_autocast
 from detectors.models.detector import Boxes, Detector
 from detectors.models.released import add_old_names
@@ -38,6 +41,19 @@ class OneStageDetector(Detector):
     strides: tuple[int, ...]
     nms_iou: float
     limits_faint_detections = False
+
+    def let_fields_learn(self, which: bool | Sequence[str], **parts: str) -> None:
+        """In the 3 x 3 layers at stride 1 of all, none or some `parts`: patterns of names."""
+        if not isinstance(which, list | tuple):
+            one_of("learn_fields, unless a list of parts,", which, (True, False, *parts))
+            which = [which] if isinstance(which, str) else list(parts) if which else []
+        patterns = [parts[one_of("a part in learn_fields", part, parts)] for part in which]
+
+        def chosen(name: str, conv: nn.Conv2d) -> bool:
+            return conv.stride == (1, 1) and any(fnmatchcase(name, one) for one in patterns)
+
+        if patterns:
+            fracconv.convert(self, chosen, learn_field=True)
 
     def levels(self, images: Tensor) -> list[Tensor]:
         """For each stride, (N, branches, H, W, 5 + K): box terms, objectness and class logits."""

@@ -19,7 +19,7 @@ _MAX_LEGEND = 20
 
 
 @contextlib.contextmanager
-def _chart(path: Path, panels: int) -> Iterator[list[Axes]]:
+def _chart(path: Path, panels: int, height: float = 4.5) -> Iterator[list[Axes]]:
     installed = font_manager.get_font_names()
     fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]
     with (
@@ -27,7 +27,7 @@ def _chart(path: Path, panels: int) -> Iterator[list[Axes]]:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(6 * panels, 4.5))
+        figure = Figure(figsize=(6 * panels, height))
         yield [figure.add_subplot(1, panels, index + 1) for index in range(panels)]
         with replacing(path) as temporary:
             figure.savefig(temporary, dpi=100)
@@ -43,6 +43,20 @@ def learning_curves(log: Sequence[Mapping[str, float]], path: Path) -> None:
                 axes.plot(*zip(*points, strict=True), marker=".", label=name)
             axes.set(title=title, xlabel="epoch", ylim=(0, None))
             axes.legend()
+
+
+def fields(layers: Mapping[str, Sequence[float]], path: Path) -> None:
+    """A row for each layer, with its field's height and width."""
+    height = 1.2 + 0.15 * len(layers)
+    with _chart(path, 1, height) as (axes,):
+        rows, (heights, widths) = range(len(layers)), zip(*layers.values(), strict=True)
+        axes.axvline(3, color="grey", label="plain 3 x 3")
+        axes.plot(heights, rows, "s", markersize=5, label="height")
+        axes.plot(widths, rows, "o", markersize=4, label="width")
+        axes.set_yticks(rows, [name.removesuffix(".conv") for name in layers], fontsize=7)
+        axes.set(xlabel="learned field, in cells of the layer's map", ylim=(len(layers), -1))
+        axes.legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, fontsize=8)
+        axes.set_position((0.42, 0.6 / height, 0.55, 1 - 1 / height))
 
 
 def precision_recall(curves: Mapping[str, np.ndarray], path: Path) -> None:

@@ -16,6 +16,7 @@ from detectors.models.one_stage import OutputConv
 from detectors.recipes import Recipe
 from detectors.support.torch_internals import add_each, copy_each, multiply_each
 from detectors.training.orthogonal import Orthogonaliser
+from fracconv import parameter_groups
 
 
 def _views(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -73,6 +74,18 @@ class _Adam(_Rule):
         torch.div(mean, spread, out=gradient).mul_(good / mean_share)
 
 
+class _Fields(_Adam):
+    """Adam whatever the weights' rule, so that a field's step is a known share of a cell."""
+
+    def __init__(self, fields: Sequence[Tensor], gradient: Tensor, recipe: Recipe) -> None:
+        super().__init__(fields, gradient, recipe.momentum)
+        self.factor = recipe.field_rate
+
+    def find_direction(self, good: Tensor, steps: Tensor) -> None:
+        super().find_direction(good, steps)
+        self.gradient.mul_(self.factor)
+
+
 class _Muon(_Rule):
     """Jordan et al., 2024. Directions are scaled to the size of Adam's, so both share a rate."""
 
@@ -97,36 +110,44 @@ def _matrix_shape(weight: Tensor) -> tuple[int, int]:
 
 
 def _sort_parameters(model: nn.Module) -> tuple[list[Tensor], ...]:
-    """The hidden layers' matrices, the other weights, and the biases and scales."""
+    """The hidden layers' matrices, the other weights, the biases and scales, and the fields."""
+    rest, fields = (
+        [parameter for parameter in group["params"] if parameter.requires_grad]
+        for group in parameter_groups(model, field_lr=0)
+    )
     outputs = {id(module.weight) for module in model.modules() if isinstance(module, OutputConv)}
     hidden: list[Tensor] = []
     others: list[Tensor] = []
     vectors: list[Tensor] = []
-    for parameter in (p for p in model.parameters() if p.requires_grad):
+    for parameter in rest:
         if parameter.dim() < 2:
             vectors.append(parameter)
         elif id(parameter) in outputs or parameter.shape[1] == 1:
             others.append(parameter)
         else:
             hidden.append(parameter)
-    return hidden, others, vectors
+    return hidden, others, vectors, fields
 
 
 class Optimizer:
     """For a model that is already on its device, and in its layout."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        hidden, others, vectors = _sort_parameters(model)
+        hidden, others, vectors, fields = _sort_parameters(model)
         # As in torch's optimisers: GradScaler reads this, and resume.pt numbers weights by it.
-        self.param_groups = [{"params": [*hidden, *others, *vectors]}]
+        self.param_groups = [{"params": [*hidden, *others, *vectors, *fields]}]
         self.recipe, self.decayed = recipe, sorted(hidden, key=_matrix_shape) + others
-        self.weights = self.decayed + vectors
+        self.weights = self.decayed + vectors + fields
         self.gradient = hidden[0].new_zeros(sum(weight.numel() for weight in self.weights))
         self.gradients = _views(self.gradient, self.weights)
         self.steps, self.bad_steps_in_a_row = self.gradient.new_zeros(2)
 
         self.rules: list[_Rule] = []
         weights, gradient = self.weights, self.gradient
+        if fields:
+            size = sum(field.numel() for field in fields)
+            self.rules.append(_Fields(fields, gradient[-size:], recipe))
+            weights, gradient = weights[: -len(fields)], gradient[:-size]
         if recipe.optimizer == "muon":
             count, size = len(hidden), sum(weight.numel() for weight in hidden)
             self.rules.append(_Muon(weights[:count], gradient[:size], recipe.momentum))

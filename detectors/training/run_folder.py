@@ -56,3 +56,5 @@ class RunFolder:
         table.writerows({key: f"{value:.6g}" for key, value in row.items()} for row in log)
         write_file(self.path / "metrics.csv", text.getvalue().encode())
         plots.learning_curves(log, self.path / "curves.png")
+        if fields := model.learned_fields():
+            plots.fields(fields, self.path / "fields.png")

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from detectors.checkpoint import MAX_IMAGE_SIZE
@@ -30,6 +29,7 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     stretch: tuple[float, float] | None = None
     bands: tuple[int, ...] | None = None
+    field_rate: float | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.minutes is not None:
@@ -40,6 +40,7 @@ class Settings:
             ("minutes", number_in, 1e-3, math.inf),
             ("batch_size", integer_in, 1, math.inf),
             ("lr", number_in, 1e-12, math.inf),
+            ("field_rate", number_in, 1e-12, math.inf),
             ("seed", integer_in, 0, 2**32 - 1),
         ):
             if (value := getattr(self, name)) is not None:
@@ -52,14 +53,15 @@ class Settings:
     def rendering(self) -> Rendering:
         return Rendering(self.stretch, self.bands)
 
-    def weights_file(self) -> Path | None:
-        return None if self.weights is None or self.weights == "none" else Path(self.weights)
+    def has_weights(self) -> bool:
+        return self.weights not in (None, "none")
 
     def chosen_recipe(self) -> Recipe:
         if self.model is None:
             raise UserError("--model is required; the `models` command lists the names")
         model = entry(self.model)
-        return model.paper_recipe if self.recipe == "paper" else model.default_recipe
+        recipe = model.paper_recipe if self.recipe == "paper" else model.default_recipe
+        return dataclasses.replace(recipe, field_rate=self.field_rate or recipe.field_rate)
 
     def completed(self, dataset: Dataset, processes: int, on_gpu: bool) -> "Settings":
         recipe, images = self.chosen_recipe(), dataset.split("train")
@@ -73,7 +75,7 @@ class Settings:
         per_step = max(batch_size, recipe.accumulate_to)
         growth = min(math.sqrt(per_step / max(recipe.batch_size, recipe.accumulate_to)), 2)
         # Muon's rate is for starting from scratch, and would soon wipe out trained weights.
-        growth /= 4 if self.weights_file() and recipe.optimizer == "muon" else 1
+        growth /= 4 if self.has_weights() and recipe.optimizer == "muon" else 1
         epochs = math.ceil(recipe.steps * per_step / len(images)) if recipe.steps else recipe.epochs
         return dataclasses.replace(
             self,

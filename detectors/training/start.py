@@ -1,6 +1,7 @@
 """The model that a new run starts from."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,34 +10,59 @@ from detectors.checkpoint import Checkpoint
 from detectors.data.record import Dataset, box_sizes
 from detectors.errors import UserError
 from detectors.models.detector import Detector, State
-from detectors.registry import create_model, fitted_options
+from detectors.models.rcnn.two_stage import TwoStageDetector
+from detectors.models.yolox.model import Yolox
+from detectors.registry import coco_weights, create_model, entry, fitted_options
 from detectors.support.console import say
 from detectors.training.settings import Settings
 
 
 def starting_checkpoint(settings: Settings) -> Checkpoint | None:
-    path = settings.weights_file()
-    return checkpoint.read(path) if path and path.suffix.lower() == ".safetensors" else None
+    assert settings.model
+    if settings.weights == "coco":
+        return checkpoint.read(coco_weights(settings.model, settings.options))
+    path = Path(settings.weights or "")
+    return checkpoint.read(path) if path.suffix.lower() == ".safetensors" else None
+
+
+def _inherited_options(
+    settings: Settings, saved: Checkpoint | None, state: State
+) -> dict[str, Any]:
+    """The options under which the model keeps what its starting weights know."""
+    assert settings.model
+    network, options = entry(settings.model).network, {}
+    if saved and saved.model == settings.model:
+        # Saved weights are tuned to their fields and anchors, so those are not fitted again.
+        options = dict(saved.options)
+    elif saved and entry(saved.model).network is network:
+        options = {k: v for k, v in saved.options.items() if k in ("residual", "learn_fields")}
+    from_hub = settings.weights is None and issubclass(network, TwoStageDetector)
+    has_parts = any(key.startswith(network.paper_parts) for key in state)
+    if network.paper_parts and (state or from_hub) and not has_parts:
+        options["residual"] = settings.recipe != "paper"
+    return options
 
 
 def starting_model(settings: Settings, dataset: Dataset, saved: Checkpoint | None) -> Detector:
     assert settings.model
     assert settings.image_size
-    path = settings.weights_file()
-    # Saved weights are tuned to their fields and anchors, so those are not fitted again.
-    inherited = saved.options if saved and saved.model == settings.model else {}
+    path = Path(settings.weights or "") if settings.has_weights() else None
+    network = entry(settings.model).network
+    state = saved.state if saved else network.read_foreign_weights(path) if path else {}
+    inherited = _inherited_options(settings, saved, state)
     options = inherited | settings.chosen_recipe().options | settings.options
     sizes = box_sizes(dataset.split("train"), settings.image_size)
     options = fitted_options(settings.model, options, sizes, settings.image_size)
     torch.manual_seed(settings.seed)
     model = create_model(settings.model, len(dataset.classes), **options)
+    if settings.field_rate and not model.learned_fields():
+        raise UserError("--field-rate needs fields that learn: --set learn_fields=true")
     model.image_size, model.class_names = settings.image_size, dataset.classes
     model.rendering, model.trained_on = (
         settings.rendering(),
         saved.trained_on if saved else frozenset(),
     )
     if path:
-        state = saved.state if saved else model.read_foreign_weights(path)
         adapted = model.with_own_class_outputs(state)
         if saved and sorted(saved.class_names) == sorted(dataset.classes):
             model.class_names = saved.class_names
@@ -47,6 +73,8 @@ def starting_model(settings: Settings, dataset: Dataset, saved: Checkpoint | Non
         _load_what_fits(model, state, path)
     elif settings.weights is None and (source := model.load_hub_backbone()):
         say(f"The backbone starts from {source}.")
+    elif settings.weights is None and network is Yolox and settings.recipe != "paper":
+        say("Starting from scratch. With --weights coco, a short run usually scores far higher.")
     return model
 
 
@@ -59,6 +87,11 @@ def _load_what_fits(model: Detector, state: State, path: Path) -> None:
         raise UserError(f"{path} does not fit {model.name}: it is from another model or size")
     checkpoint.refuse_non_finite(path, fitting)
     model.load_state_dict(fitting, strict=False)
-    fresh = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
-    parts = ", ".join(dict.fromkeys(".".join(key.split(".")[:2]) for key in fresh))
-    say(f"Loaded {path}." + (f" {len(fresh)} tensors start afresh, in {parts}." if fresh else ""))
+    # A field that only now begins to learn starts where it was, so nothing is lost there.
+    fresh = [key for key in own if key not in fitting and not key.endswith(".field")]
+    unused, notes = [key for key in state if key not in own], [f"Loaded {path}."]
+    for keys, fate in ((fresh, "start afresh"), (unused, "have no place")):
+        if rest := [key for key in keys if not key.endswith("num_batches_tracked")]:
+            parts = ", ".join(dict.fromkeys(".".join(key.split(".")[:2]) for key in rest))
+            notes.append(f"{len(rest)} tensors {fate}, in {parts}.")
+    say(" ".join(notes))

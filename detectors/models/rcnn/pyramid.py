@@ -13,7 +13,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from detectors.errors import UserError, number_in, one_of
 from detectors.models.rcnn.losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
-from detectors.models.rcnn.structured_pyramid import StructuredPyramid
+from detectors.models.rcnn.structured_pyramid import ResidualPyramid, StructuredPyramid
 from detectors.models.rcnn.two_stage import TwoStageDetector, download_network, parse_anchor_sizes
 
 _WIDTHS = [256, 512, 1024, 2048]
@@ -61,7 +61,10 @@ class PyramidRcnn(TwoStageDetector):
         neck: "structured" or "fpn".
         loc_loss: "balanced_l1" (with `alpha` and `gamma`), "smooth_l1" or "torchvision".
         norm: "frozen", which also freezes the first two stages, or "batch" to train from scratch.
+        residual: The structured pyramid adds to the FPN, and starts by adding nothing.
     """
+
+    paper_parts = ("backbone.fpn.fusions.", "backbone.fpn.structured.")
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class PyramidRcnn(TwoStageDetector):
         anchor_sizes: Sequence[float] = (32, 64, 128, 256, 512),
         rois: int = 512,
         proposals: int = 1000,
+        residual: bool = False,
     ) -> None:
         if not isinstance(gc_stages, list | tuple):
             raise UserError(f"gc_stages must be a list, such as [4,5] or []; got {gc_stages!r}")
@@ -93,8 +97,11 @@ class PyramidRcnn(TwoStageDetector):
                 block.context = GlobalContext(_WIDTHS[stage - 2], gc_ratio)
         outputs = {f"layer{index + 1}": str(index) for index in range(4)}
         backbone = BackboneWithFPN(resnet, outputs, _WIDTHS, 256)
+        pyramid = (
+            ResidualPyramid if one_of("residual", residual, (True, False)) else StructuredPyramid
+        )
         if one_of("neck", neck, ("structured", "fpn")) == "structured":
-            backbone.fpn = StructuredPyramid(_WIDTHS, 256)
+            backbone.fpn = pyramid(_WIDTHS, 256)
         sizes = [[size] for size in parse_anchor_sizes(anchor_sizes, 5)]
         super().__init__(num_classes, backbone, sizes, rois, proposals)
         one_of("loc_loss", loc_loss, ("balanced_l1", "smooth_l1", "torchvision"))

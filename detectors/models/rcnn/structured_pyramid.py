@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
 # Our reading: the paper's wiring is only a sketch. A node's first input has its level.
 _ATTENDING = {"T5": ("I5", "I6"), "T4": ("I4", "T5"), "T3": ("I3", "T4")}
@@ -62,6 +63,20 @@ class StructuredPyramid(nn.Module):
             nodes[node] = self.convs[node](self.fusions[node](*inputs))
         names = ("0", "1", "2", "3", "pool")
         return OrderedDict((name, nodes[node]) for name, node in zip(names, _SUMMING, strict=True))
+
+
+class ResidualPyramid(FeaturePyramidNetwork):  # type: ignore[misc]
+    """The baseline's FPN, to which a structured pyramid adds its outputs, at first 0."""
+
+    def __init__(self, in_channels: Sequence[int], width: int) -> None:
+        super().__init__(in_channels, width, LastLevelMaxPool())
+        self.structured = StructuredPyramid(in_channels, width)
+        for node in _SUMMING:
+            nn.init.zeros_(self.structured.get_parameter(f"convs.{node}.2.weight"))
+
+    def forward(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+        added = self.structured(maps)
+        return OrderedDict((name, one + added[name]) for name, one in super().forward(maps).items())
 
 
 def _resize(features: Tensor, levels_down: int, like: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class Yolov3(OneStageDetector):
         dilate: Which convolutions get `dilation_rate`: "stem", "spp", "heads" or None.
         anchors: Three (width, height) for each level, finest first.
         generations: Of genetic mutation, after k-means, in `fit_options`.
+        learn_fields: True, or some of "backbone" (from stride 8 on), "neck" and "head".
     """
 
     anchors: Tensor
@@ -63,6 +64,7 @@ class Yolov3(OneStageDetector):
         dilation_rate: float = 2.0,
         anchors: Sequence[Sequence[float]] | None = None,
         generations: int = 0,
+        learn_fields: bool | Sequence[str] = False,
     ) -> None:
         super().__init__(num_classes)
         base = round(32 * number_in("width", width, 1 / 32, 4))
@@ -100,6 +102,9 @@ class Yolov3(OneStageDetector):
             DcaFusion(2 * channels, channels, num_classes)
             for channels in widths[1:]
             if fusion == "dca"
+        )
+        self.let_fields_learn(
+            learn_fields, backbone="backbone.stages.[234].*", neck="neck.?.e*", head="neck.?.head.*"
         )
 
     def levels(self, images: Tensor, truth: tuple[Tensor, Tensor] | None = None) -> list[Tensor]:
@@ -158,7 +163,8 @@ class Yolov3(OneStageDetector):
                 state[key] = torch.cat([theirs[:, :5], ours[:, 5:]], 1).flatten(0, 1)
         return state
 
-    def read_foreign_weights(self, path: Path) -> State:
+    @classmethod
+    def read_foreign_weights(cls, path: Path) -> State:
         with torch.device("meta"):
             plain, with_spp = Yolov3(80), Yolov3(80, spp=True)
         layouts = {

@@ -29,3 +29,15 @@ class Enhancement(nn.Module):
         alpha = self.balance.sigmoid()
         gate = (alpha * channels).to(dtype) + ((1 - alpha) * places).to(dtype)
         return pyramid_map * gate.reshape_as(pyramid_map.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class ResidualEnhancement(Enhancement):
+    """R + strength * (P - R). The strength is learned, and starts at 0."""
+
+    def __init__(self, per_channel: bool = False) -> None:
+        super().__init__(per_channel)
+        self.strength = nn.Parameter(torch.zeros(()))
+
+    def forward(self, backbone_map: Tensor, pyramid_map: Tensor) -> Tensor:
+        change = super().forward(backbone_map, pyramid_map) - pyramid_map
+        return pyramid_map + self.strength * change

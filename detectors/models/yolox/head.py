@@ -39,26 +39,27 @@ class DecoupledHead(nn.Module):
         self.stems = _stems(width)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        levels = []
-        for level, features in enumerate(maps):
-            shared = self.stems[level](features)
-            where, what = self.reg_convs[level](shared), self.cls_convs[level](shared)
-            outputs = [
-                self.reg_preds[level](where),
-                self.obj_preds[level](where),
-                self.cls_preds[level](what),
-            ]
-            levels.append(torch.cat(outputs, 3)[:, None])
-        return levels
+        return [self.predict(level, self.stems[level](one)) for level, one in enumerate(maps)]
+
+    def predict(self, level: int, shared: Tensor) -> Tensor:
+        where, what = self.reg_convs[level](shared), self.cls_convs[level](shared)
+        outputs = [
+            self.reg_preds[level](where),
+            self.obj_preds[level](where),
+            self.cls_preds[level](what),
+        ]
+        return torch.cat(outputs, 3)[:, None]
 
 
 class Branch(nn.Module):
     """Our reading: each tower is one convolution, since a second would widen the field."""
 
-    def __init__(self, width: int, num_classes: int, field: Field) -> None:
+    def __init__(self, width: int, num_classes: int, field: Field, groups: int = 1) -> None:
         super().__init__()
-        self.cls_conv = with_norm_and_silu(FracConv2d(width, width, 3, field=field, bias=False))
-        self.reg_conv = with_norm_and_silu(FracConv2d(width, width, 3, field=field, bias=False))
+        self.cls_conv, self.reg_conv = (
+            with_norm_and_silu(FracConv2d(width, width, 3, field=field, groups=groups, bias=False))
+            for _ in range(2)
+        )
         self.cls_pred = _rare_event_output(width, num_classes)
         self.reg_pred = OutputConv(width, 4)
         self.obj_pred = _rare_event_output(width, 1)
@@ -84,3 +85,25 @@ class FractionalHead(nn.Module):
             shared = stem(features)
             levels.append(torch.stack([branch(shared) for branch in branches.children()], 1))
         return levels
+
+
+class ResidualHead(DecoupledHead):
+    """YOLOX's head, to whose prediction each branch adds a correction of its own, at first 0.
+
+    Trained towers could not simply take the branches' fields: their taps would read other pixels.
+    The towers mix the channels already, so these branches are depthwise, and cost little.
+    """
+
+    def __init__(self, width: int, num_classes: int, separable: bool, fields: Fields) -> None:
+        super().__init__(width, num_classes, separable)
+        self.branches = nn.ModuleList(
+            nn.ModuleList(Branch(width, num_classes, field, groups=width) for field in level)
+            for level in fields
+        )
+        for name, parameter in self.branches.named_parameters():
+            if "_pred." in name:
+                nn.init.zeros_(parameter)
+
+    def predict(self, level: int, shared: Tensor) -> Tensor:
+        corrections = [branch(shared) for branch in self.branches[level].children()]
+        return super().predict(level, shared) + torch.stack(corrections, 1)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detectors.errors import UserError, integer_in, number_in, one_of
+from detectors.errors import integer_in, number_in, one_of
 from detectors.models.boxes import pad_targets, to_corners
 from detectors.models.detector import Boxes, State
 from detectors.models.one_stage import MAX_LOG_SIZE, OneStageDetector, cell_grid, flatten_levels
 from detectors.models.yolox import fields as fitting
+from detectors.models.yolox import official
 from detectors.models.yolox.backbone import PathAggregation
-from detectors.models.yolox.enhancement import Enhancement
-from detectors.models.yolox.head import DecoupledHead, FractionalHead
+from detectors.models.yolox.enhancement import Enhancement, ResidualEnhancement
+from detectors.models.yolox.head import DecoupledHead, FractionalHead, ResidualHead
 from detectors.models.yolox.losses import Predictions, yolox_losses
-from detectors.support.pickles import read_tensors
 from fracconv import DYNAMIC_K_RULES, MAX_TOP_M, ConvergenceSchedule, dynamic_k_assign
 
 BASE_WIDTHS = {"nano": 16, "tiny": 24, "s": 32}
@@ -35,10 +35,13 @@ class Yolox(OneStageDetector):
         m: How many IoUs add up to a box's k, or "dynamic" to follow the validation score.
         rule: The assignment's rule.
         branches, size_limits, min_field: How `fit_options` chooses fields.
+        residual: The enhancement and the branches add to YOLOX, and start by adding nothing.
+        learn_fields: True, or some of "backbone" (from stride 8 on), "neck" and "head".
     """
 
     strides = fitting.STRIDES
     nms_iou = 0.65
+    paper_parts = ("enhancements.", "head.branches.")
 
     def __init__(
         self,
@@ -53,6 +56,8 @@ class Yolox(OneStageDetector):
         branches: Sequence[int] | str = fitting.BRANCHES,
         size_limits: Sequence[float] = fitting.SIZE_LIMITS,
         min_field: float = fitting.MIN_FIELD,
+        residual: bool = False,
+        learn_fields: bool | Sequence[str] = False,
     ) -> None:
         super().__init__(num_classes)
         fitting.check_fitting(branches, size_limits, min_field)
@@ -67,16 +72,22 @@ class Yolox(OneStageDetector):
         self.warming_up = self.finishing = False
 
         per_channel = one_of("spatial", spatial, ("shared", "per_channel")) == "per_channel"
+        one_of("residual", residual, (True, False))
         self.backbone = PathAggregation(base, separable)
         self.enhancements = nn.ModuleList(
-            Enhancement(per_channel)
+            (ResidualEnhancement if residual else Enhancement)(per_channel)
             for _ in self.strides
             if one_of("enhance", enhance, (True, False))
         )
-        self.head = (
-            DecoupledHead(4 * base, num_classes, separable)
-            if fields is None
-            else FractionalHead(4 * base, num_classes, fitting.parse_fields(fields))
+        self.head: nn.Module
+        if fields is None:
+            self.head = DecoupledHead(4 * base, num_classes, separable)
+        elif residual:
+            self.head = ResidualHead(4 * base, num_classes, separable, fitting.parse_fields(fields))
+        else:
+            self.head = FractionalHead(4 * base, num_classes, fitting.parse_fields(fields))
+        self.let_fields_learn(
+            learn_fields, backbone="*.dark[345].*", neck="backbone.C3_*", head="head.*"
         )
 
     def levels(self, images: Tensor) -> list[Tensor]:
@@ -131,12 +142,9 @@ class Yolox(OneStageDetector):
     def with_own_class_outputs(self, state: State) -> State:
         return state | {key: own for key, own in self.state_dict().items() if ".cls_pred" in key}
 
-    def read_foreign_weights(self, path: Path) -> State:
-        content = read_tensors(path)
-        state = content.get("model", content)
-        if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
-            raise UserError(f"{path} holds no YOLOX weights")
-        return dict(state)
+    @classmethod
+    def read_foreign_weights(cls, path: Path) -> State:
+        return official.read_state(path)
 
     def set_phase(self, warming_up: bool, finishing: bool) -> None:
         self.warming_up, self.finishing = warming_up, finishing
