@@ -17,6 +17,7 @@ demo: .venv/installed
 
 test: lint build
 	$(BIN)/python -m tests.emulator.build
+	$(BIN)/python -m tools.kernel_report --show summary
 	$(PYTEST) -n auto --maxprocesses 8 --dist loadgroup
 
 # Warnings and register spills are errors here, but never in a user's install.
