@@ -1,0 +1,77 @@
+"""Keeps bfloat16 on a CPU away from two faults of oneDNN, both seen in torch 2.14.
+
+It gets the weight's gradient wrong at some shapes, and never returns from some depthwise kernels
+that are padded by 7 pixels or more.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fracconv.backends import is_eager, is_learning
+
+# That of a 7 x 7 kernel, the widest that ordinary networks give it.
+SAFE_GROUPED_PADDING = 3
+
+Pair = Sequence[int]
+
+
+def in_safe_dtype(
+    dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """In `dtype`, or in float32 wherever either fault could strike."""
+    if input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or is_learning(weight)):
+        dtype = torch.float32
+    return input.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
+
+
+def safe_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+) -> Tensor:
+    """conv2d in the weight's dtype, as far as that is safe."""
+    dtype, geometry = weight.dtype, (stride, padding, dilation, groups)
+    if input.dtype == dtype != torch.bfloat16:
+        return F.conv2d(input, weight, bias, *geometry)
+    narrow = groups == 1 or max(padding) <= SAFE_GROUPED_PADDING
+    if not (dtype == torch.bfloat16 and input.is_cpu and narrow and is_eager(input)):
+        return F.conv2d(*in_safe_dtype(dtype, input, weight, bias, groups), *geometry).to(dtype)
+    if not (is_learning(weight) or (groups > 1 and is_learning(input))):
+        return F.conv2d(input.to(dtype), weight, bias, *geometry)
+    return _WideGradients.apply(input.to(dtype), weight, bias, geometry)  # type: ignore[no-any-return]
+
+
+class _WideGradients(torch.autograd.Function):
+    """Takes the weight's gradient in float32, and with groups the input's too."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Any:
+        ctx.save_for_backward(input, weight)
+        ctx.geometry = geometry
+        return F.conv2d(input, weight, bias, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *geometry, groups = ctx.geometry
+
+        def gradients(dtype: torch.dtype, wanted: Sequence[bool]) -> Any:
+            if not any(wanted):
+                return None, None, None
+            tensors = (tensor.to(dtype) for tensor in (grad, *ctx.saved_tensors))
+            options = [grad.shape[1]], *geometry, False, [0, 0], groups, list(wanted)
+            with torch.autocast("cpu", enabled=False):
+                return torch.ops.aten.convolution_backward(*tensors, *options)
+
+        # A second derivative of the input's gradient would be a weight's gradient again.
+        if groups > 1 or torch.is_grad_enabled():
+            return *gradients(torch.float32, ctx.needs_input_grad[:3]), None
+        of_input = gradients(grad.dtype, [ctx.needs_input_grad[0], False, False])[0]
+        return of_input, *gradients(torch.float32, [False, *ctx.needs_input_grad[1:3]])[1:], None
