@@ -143,6 +143,22 @@ struct Vec {
     }
   }
 
+#ifdef __AVX512DQ__
+  // exp2 in two steps fewer, for where subnormal results are rare. scalef takes x's floor by
+  // itself.
+  friend FRACCONV_INLINE Vec quick_exp2(Vec x) {
+    if constexpr (sizeof(Real) == 4) {
+      // A minimax fit of 2^r on [0, 1], within 1e-7.
+      const Vec r = _mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+      const Vec tail = (r * 0.00187757667f + 0.00898934034f) * r + 0.0558263176f;
+      const Vec fraction = ((tail * r + 0.240153617f) * r + 0.693153073f) * r + 0.999999925f;
+      return _mm512_scalef_ps(fraction.raw, x.raw);
+    } else {
+      return exp2(x);
+    }
+  }
+#endif
+
   // For positive, normal x.
   friend FRACCONV_INLINE Vec log(Vec x) {
     if constexpr (sizeof(Real) == 4) {
@@ -161,23 +177,23 @@ struct Vec {
   }
 
   FRACCONV_INLINE Real sum() const {
-    return fold([](Real a, Real b) { return a + b; });
+    return fold<kLanes<Real>>(raw, [](auto a, auto b) { return a + b; });
   }
   FRACCONV_INLINE Real max() const {
-    return fold([](Real a, Real b) { return a > b ? a : b; });
+    return fold<kLanes<Real>>(raw, [](auto a, auto b) { return a > b ? a : b; });
   }
 
  private:
   // Combines the upper half of the lanes with the lower, until one is left.
-  template <typename Combine>
-  FRACCONV_INLINE Real fold(Combine combine) const {
-    Real lanes[kLanes<Real>];
-    memcpy(lanes, &raw, sizeof raw);
-    for (int half = kLanes<Real> / 2; half > 0; half /= 2) {
-      for (int lane = 0; lane < half; ++lane)
-        lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  template <int kCount, typename Combine>
+  static FRACCONV_INLINE Real fold(Raw<Real, kCount> lanes, Combine combine) {
+    if constexpr (kCount == 2) {
+      return combine(Real(lanes[0]), Real(lanes[1]));
+    } else {
+      Raw<Real, kCount / 2> halves[2];
+      memcpy(halves, &lanes, sizeof lanes);
+      return fold<kCount / 2>(combine(halves[0], halves[1]), combine);
     }
-    return lanes[0];
   }
 };
 

@@ -2,14 +2,16 @@
 // write. Backward rebuilds the activation from the input, so nothing else is kept.
 //
 // The map is read as a flat array whose channels repeat with a period that is a whole number of
-// vectors, so 24 channels waste no lanes. Threads take chunks of periods, and the chunks' sums are
-// added in order: the result does not depend on the thread count.
+// vectors, so 24 channels waste no lanes. It is cut into chunks of periods, and those across into
+// slices, which the threads share. The chunks' sums are added in order: the result does not depend
+// on the thread count.
 #include "norm/norm.h"
 
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
+#include "common/cpu/sharing.h"
 #include "common/cpu/vector.h"
 
 namespace fracconv::FRACCONV_ISA {
@@ -33,13 +35,18 @@ FRACCONV_INLINE Vec<Real> silu_slope(Vec<Real> z) {
 
 template <typename Real>
 class Sweeps {
+  static constexpr int64_t kSlice = 4 * kLanes<Real>;  // The places of a period that stay together.
+  // Short chunks leave more sums to merge on one thread, and long ones lose precision.
+  static constexpr int64_t kShortestChunk = 16, kLongestChunk = 256, kWantedSlices = 256;
+
  public:
   explicit Sweeps(const Map& map)
       : channels_(map.channels),
         size_(map.size()),
-        period_(std::lcm<int64_t>(channels_, 4 * kLanes<Real>)),
-        chunk_(period_ * std::max<int64_t>(32, 16384 / period_)),
-        chunks_((size_ + chunk_ - 1) / chunk_) {}
+        period_(std::lcm<int64_t>(channels_, kSlice)),
+        periods_(ceil_div(size_, period_)),
+        chunks_(ceil_div(
+            periods_, std::clamp(size_ / kSlice / kWantedSlices, kShortestChunk, kLongestChunk))) {}
 
   // `value(channel)` for each place in a period.
   template <typename Value>
@@ -55,21 +62,25 @@ class Sweeps {
   template <typename Terms>
   std::vector<double> means(Terms terms) const {
     Scratch<Real> partial(chunks_ * 2 * period_);
-    parallel_for(chunks_, 1, [&](int64_t begin, int64_t end) {
-      std::fill(&partial[begin * 2 * period_], &partial[0] + end * 2 * period_, Real(0));
-      for (int64_t chunk = begin; chunk < end; ++chunk) {
-        Real *firsts = &partial[chunk * 2 * period_], *seconds = firsts + period_;
-        sweep(chunk, terms, [&](int64_t, int64_t place, Pair<Real> pair, auto part) {
-          store(firsts + place, load(firsts + place) + covered(pair.first, part));
-          store(seconds + place, load(seconds + place) + covered(pair.second, part));
-        });
-      }
+    each_piece([&](Piece piece) {
+      Real *firsts = &partial[piece.chunk * 2 * period_], *seconds = firsts + period_;
+      std::fill(firsts + piece.begin, firsts + piece.end, Real(0));
+      std::fill(seconds + piece.begin, seconds + piece.end, Real(0));
+      sweep(piece, terms, [=](int64_t, int64_t place, Pair<Real> pair, auto part) {
+        store(firsts + place, load(firsts + place) + covered(pair.first, part));
+        store(seconds + place, load(seconds + place) + covered(pair.second, part));
+      });
     });
+    std::vector<double> places(2 * period_);
+    for (int64_t chunk = 0, count = 2 * period_; chunk < chunks_; ++chunk) {
+      const Real* sums = &partial[chunk * count];
+      for (int64_t place = 0; place < count; ++place) places[place] += sums[place];
+    }
     std::vector<double> means(2 * channels_);
-    for (int64_t row = 0; row < chunks_ * 2 * period_; row += channels_) {
-      double* sums = &means[row / period_ % 2 * channels_];
+    for (int64_t row = 0; row < 2 * period_; row += channels_) {
+      double* sums = &means[row / period_ * channels_];
       for (int64_t channel = 0; channel < channels_; ++channel)
-        sums[channel] += partial[row + channel];
+        sums[channel] += places[row + channel];
     }
     for (double& mean : means) mean /= double(size_ / channels_);
     return means;
@@ -77,28 +88,45 @@ class Sweeps {
 
   template <typename T, typename Value>
   void write(T* target, Value value) const {
-    parallel_for(chunks_, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t chunk = begin; chunk < end; ++chunk) {
-        sweep(chunk, value, [=](int64_t element, int64_t, Vec<Real> result, auto part) {
-          store(target + element, result, part);
-        });
-      }
+    each_piece([&](Piece piece) {
+      sweep(piece, value, [=](int64_t element, int64_t, Vec<Real> result, auto part) {
+        store(target + element, result, part);
+      });
     });
   }
 
  private:
+  // A thread's slices of one chunk: the places from `begin` to `end`.
+  struct Piece {
+    int64_t chunk, begin, end;
+  };
+
+  template <typename Body>
+  void each_piece(Body body) const {
+    const int64_t slices = chunks_ * period_ / kSlice;
+    share_out(slices, size_ / std::max<int64_t>(slices, 1), [&](int64_t begin, int64_t end) {
+      for (int64_t chunk = begin * kSlice / period_; chunk * period_ < end * kSlice; ++chunk) {
+        body(Piece{.chunk = chunk,
+                   .begin = std::max<int64_t>(begin * kSlice - chunk * period_, 0),
+                   .end = std::min(end * kSlice - chunk * period_, period_)});
+      }
+    });
+  }
+
   template <typename Compute, typename Use>
-  FRACCONV_INLINE void sweep(int64_t chunk, Compute compute, Use use) const {
-    const int64_t end = std::min(size_, (chunk + 1) * chunk_);
-    for (int64_t start = chunk * chunk_; start < end; start += period_) {
+  FRACCONV_INLINE void sweep(Piece piece, Compute compute, Use use) const {
+    const int64_t period = period_, first = piece.begin;
+    const int64_t end = std::min(size_, cut(periods_, chunks_, piece.chunk + 1) * period);
+    for (int64_t start = cut(periods_, chunks_, piece.chunk) * period + first; start < end;
+         start += period) {
       each_vector_overlapped<Real>(
-          std::min(period_, end - start),
-          [=](int64_t place, auto part) { return compute(start + place, place, part); },
-          [=](int64_t place, auto result, auto part) { use(start + place, place, result, part); });
+          std::min(piece.end - first, end - start),
+          [=](int64_t i, auto part) { return compute(start + i, first + i, part); },
+          [=](int64_t i, auto result, auto part) { use(start + i, first + i, result, part); });
     }
   }
 
-  int64_t channels_, size_, period_, chunk_, chunks_;
+  int64_t channels_, size_, period_, periods_, chunks_;
 };
 
 template <typename T, typename Real>

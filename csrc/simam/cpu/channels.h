@@ -18,6 +18,16 @@ struct Image {
   PlaneStats<RealOf<T>>* stats;
   int64_t pixels, channels;
 
+  Image later(int64_t images) const {
+    const int64_t start = images * pixels * channels;
+    return {.x = x + start,
+            .dy = dy ? dy + start : nullptr,
+            .result = result + start,
+            .stats = stats + images * channels,
+            .pixels = pixels,
+            .channels = channels};
+  }
+
   // The inner loops take steps of four vectors, so a row is best a whole number of steps. Failing
   // that, it is long enough for its ragged end to matter little. The bounds were set by hand.
   int64_t pixels_per_row() const {
@@ -160,7 +170,7 @@ class ImagePart {
               const V pull = pull_of(load(x + row + c, part), grad, deviation, gate);
               store(subtotal.first + c, load(subtotal.first + c) + pull);
               store(subtotal.second + c, load(subtotal.second + c) + pull * deviation);
-              if constexpr (Planes<T>::kKeepsDirect)
+              if constexpr (kResultHoldsDirect<T>)
                 store(dx + row + c, direct_gradient(grad, pull, load(sharpness + c), gate), part);
             });
       }
@@ -184,9 +194,12 @@ class ImagePart {
     repeat(rest.first), repeat(rest.second);
     for (int64_t row = 0, size = size_, width = width_; row < size; row += width) {
       each_vector<Real>(std::min(width, size - row), [=](int64_t c, auto part) {
-        Planes<T>::finish_gradient(x + row + c, dy + row + c, dx + row + c, load(origin + c),
-                                   load(mean + c), load(sharpness + c),
-                                   {load(rest.first + c), load(rest.second + c)}, part);
+        const Real* direct = nullptr;
+        if constexpr (kResultHoldsDirect<T>) direct = dx + row + c;
+        const V gradient = input_gradient<kResultHoldsDirect<T>, T, V>(
+            x + row + c, dy + row + c, direct, load(origin + c), load(mean + c),
+            load(sharpness + c), {load(rest.first + c), load(rest.second + c)}, part);
+        store(dx + row + c, gradient, part);
       });
     }
   }
@@ -197,8 +210,8 @@ class ImagePart {
 
   // Copies the numbers of a row's first pixel to its other pixels.
   void repeat(Real* row) const {
-    for (int64_t lane = image_.channels; lane < width_; ++lane)
-      row[lane] = row[lane - image_.channels];
+    for (int64_t done = image_.channels; done < width_; done *= 2)
+      std::copy_n(row, std::min(done, width_ - done), row + done);
   }
 
   void read_stats() const {
@@ -230,39 +243,48 @@ class ImagePart {
     }
   }
 
-  const Image<T>& image_;
+  Image<T> image_;
   int64_t start_, size_, pixels_per_row_, width_, padded_;
   Zeros<Real> arrays_;
 };
 
-// Two sweeps, each with a thread for every part. Between them the parts' sums are merged.
+// Two sweeps over `count` images that lie one after another, with a thread for each part of each.
+// Between the sweeps, the parts' sums are merged.
 template <typename T>
-void run_image(const Image<T>& image, int64_t parts, double e_lambda) {
+void run_images(const Image<T>& first, int64_t count, int64_t parts, double e_lambda) {
   using Real = RealOf<T>;
-  const int64_t pitch = round_up(image.channels, 64);  // So that threads share no cache line.
-  const Zeros<Real> partial(2 * parts * pitch);
-  const Sums<Real> total{.first = partial.data(), .second = partial.data() + pitch};
-  const auto start_of = [&](int64_t index) { return cut(image.pixels, parts, index); };
+  const int64_t pitch = round_up(first.channels, 64);  // So that threads share no cache line.
+  const Zeros<Real> partial(2 * count * parts * pitch);
+  const auto sums_of = [&](int64_t image, int64_t part) {
+    Real* start = partial.data() + 2 * (image * parts + part) * pitch;
+    return Sums<Real>{.first = start, .second = start + pitch};
+  };
+  const auto start_of = [&](int64_t part) { return cut(first.pixels, parts, part); };
   const auto each_part = [&](auto body) {
-    parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index)
-        body(ImagePart<T>(image, start_of(index), start_of(index + 1)),
-             total.at(2 * index * pitch));
+    parallel_for(count * parts, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) {
+        const int64_t image = item / parts, part = item % parts;
+        body(ImagePart<T>(first.later(image), start_of(part), start_of(part + 1)), image, part);
+      }
     });
   };
-  each_part([&](const ImagePart<T>& part, Sums<Real> sums) {
-    image.dy ? part.add_pulls(sums) : part.add_moments(sums);
+  each_part([&](const ImagePart<T>& pixels, int64_t image, int64_t part) {
+    first.dy ? pixels.add_pulls(sums_of(image, part)) : pixels.add_moments(sums_of(image, part));
   });
-  for (int64_t index = 1; index < parts; ++index) {
-    total.absorb(total.at(2 * index * pitch), image.channels, !image.dy, start_of(index),
-                 start_of(index + 1) - start_of(index));
+  const double factor = variance_factor<double>(first.pixels);
+  for (int64_t image = 0; image < count; ++image) {
+    const Sums<Real> total = sums_of(image, 0);
+    for (int64_t part = 1; part < parts; ++part) {
+      total.absorb(sums_of(image, part), first.channels, !first.dy, start_of(part),
+                   start_of(part + 1) - start_of(part));
+    }
+    if (first.dy) continue;
+    PlaneStats<Real>* stats = first.later(image).stats;
+    for (int64_t c = 0, channels = first.channels; c < channels; ++c)
+      stats[c] = {total.first[c], Real(sharpness_of(total.second[c] * factor, e_lambda))};
   }
-  const Real factor = variance_factor<Real>(image.pixels);
-  for (int64_t c = 0; c < image.channels && !image.dy; ++c)
-    image.stats[c] = {.mean = total.first[c],
-                      .sharpness = Real(sharpness_of<double>(total.second[c] * factor, e_lambda))};
-  each_part([&](const ImagePart<T>& part, Sums<Real>) {
-    image.dy ? part.finish_gradient(total) : part.apply();
+  each_part([&](const ImagePart<T>& pixels, int64_t image, int64_t) {
+    first.dy ? pixels.finish_gradient(sums_of(image, 0)) : pixels.apply();
   });
 }
 
