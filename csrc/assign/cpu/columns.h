@@ -34,6 +34,20 @@ FRACCONV_INLINE Record<Vec<Real>> in_lanes(int count, RecordOf record) {
       [&](int field) { return load(fields + field * kLanes<Real>); });
 }
 
+// The numbers at `address(0)`, `address(1)` and so on, converted.
+template <typename Real, typename Address>
+FRACCONV_INLINE Vec<Real> gather(Address address) {
+  using T = std::remove_cvref_t<decltype(*address(0))>;
+  if constexpr (sizeof(T) == 2 && sizeof(Real) == 4) {
+    const auto halves = [&]<int... kLane>(std::integer_sequence<int, kLane...>) FRACCONV_LAMBDA {
+      return Raw<uint16_t, kLanes<Real>>{load_bytes<uint16_t>(address(kLane))...};
+    }(std::make_integer_sequence<int, kLanes<Real>>{});
+    return load(bit_cast<std::array<T, kLanes<Real>>>(halves).data());
+  } else {
+    return vector_of<Real>([&](int lane) FRACCONV_LAMBDA { return Real(widen(*address(lane))); });
+  }
+}
+
 // A table of records, stored field by field so that one load reads a field of several rows.
 // Rows past the end are NaN, which no geometric test accepts.
 template <template <typename> class Record, typename Real>
@@ -54,6 +68,13 @@ class Columns {
   FRACCONV_INLINE void set(int64_t row, const Record<Real>& record) {
     spread(record, data_.data() + row, pitch_);
   }
+  // A vector's worth of rows. The table's end may cut it short.
+  FRACCONV_INLINE void set_from(int64_t first_row, const Record<V>& records) {
+    const auto fields = bit_cast<std::array<V, kFields<Record, Real>>>(records);
+    const auto inside = first_lanes<Real>(count_ - first_row);
+    for (int field = 0; field < kFields<Record, Real>; ++field)
+      store(column(field) + first_row, choose(inside, fields[field], V(Real(NAN))));
+  }
   FRACCONV_INLINE Record<Real> get(int64_t row) const {
     return record_of<Record, Real, Real>([&](int field) { return column(field)[row]; });
   }
@@ -64,8 +85,8 @@ class Columns {
     return record_of<Record, Real, V>([&](int field) { return column(field)[row]; });
   }
   FRACCONV_INLINE Record<V> gathered(const int* rows) const {
-    return record_of<Record, Real, V>([&](int field) {
-      return vector_of<Real>([&](int lane) { return column(field)[rows[lane]]; });
+    return record_of<Record, Real, V>([&](int field) FRACCONV_LAMBDA {
+      return vector_of<Real>([&](int lane) FRACCONV_LAMBDA { return column(field)[rows[lane]]; });
     });
   }
 

@@ -6,41 +6,16 @@
 
 #include "assign/cpu/pool.h"
 #include "assign/cpu/predictions.h"
+#include "assign/cpu/selection.h"
 
 namespace fracconv::FRACCONV_ISA {
 
-// The rank of the k-th highest of the scores from 0 to 1, by bisecting its bits: a few dozen
-// vector sweeps, where partitioning would mispredict a branch for every other score.
-template <typename Real>
-Ranked<Real> last_of_best(const Real* scores, int64_t padded, int k) {
-  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-  const auto count_above = [&](Real limit) {
-    int count = 0;
-    for (int64_t i = 0; i < padded; i += kLanes<Real>)
-      count += std::popcount((load(scores + i) > Vec<Real>(limit)).bits());
-    return count;
-  };
-  Bits low = 0, high = bit_cast<Bits>(Real(1));
-  while (low < high) {
-    const Bits middle = low + (high - low) / 2;
-    count_above(bit_cast<Real>(middle)) < k ? high = middle : low = middle + 1;
-  }
-  Ranked<Real> last{.key = -bit_cast<Real>(low), .index = INT32_MAX};
-  int ties = k - count_above(-last.key);
-  for (int64_t i = 0; i < padded && ties > 0; i += kLanes<Real>) {
-    each_lane(load(scores + i) == Vec<Real>(-last.key), [&](int lane) {
-      if (--ties == 0) last.index = int(i) + lane;
-    });
-  }
-  return last;
-}
-
-// Finds the indices of the pool's members, through a byte of flags for each prediction.
+// Finds the indices of the pool's members. Each run of points has a word, with a bit for each.
 template <typename Real>
 class MemberFinder {
   using V = Vec<Real>;
-  static constexpr int kWidth = kLanes<Real>;
-  enum Flag : uint8_t { kMember = 1, kKept = 2 };
+  static constexpr int kWidth = kLanes<Real>, kRun = Points<Real>::kRun;
+  static_assert(kRun == 64);
 
  public:
   MemberFinder(const Scene& scene, const DynamicK& rule, int64_t image, const Points<Real>& grid,
@@ -50,78 +25,114 @@ class MemberFinder {
         image_(image),
         grid_(grid),
         truth_(truth),
-        runs_(grid.runs.size()),
-        flags_(runs_ * grid.kRun) {}
+        runs_(truth.rows.empty() ? 0 : grid.runs.size()),
+        members_(runs_),
+        scores_(filters() ? runs_ * kRun : 0) {}
 
-  std::vector<int> find() {
-    // A thread takes a range of the points, so no two write to one flag.
-    const int64_t boxes = truth_.boxes.size(), cost = boxes * grid_.kRun;
-    parallel_for(ceil_div(runs_, kWidth), grain_for(cost), [&](int64_t begin, int64_t end) {
-      uint8_t* flags = flags_.data();
-      for (int64_t g = 0; g < boxes; ++g) {
-        each_member(g, begin * kWidth, end * kWidth, [flags](int a) { flags[a] = kMember; });
-      }
-    });
-    if (rule_.keep >= 0) prefilter();
-
-    std::vector<int> members;
-    const auto keep_sound = [&](const int* indices, int count) {
+  // The first step, for runs [begin, end): marks the members that are free of NaN.
+  void mark(int64_t begin, int64_t end) {
+    end = std::min(end, runs_);
+    for (int64_t run = begin; run < end; ++run) {
+      const Box<V> bounds = grid_.runs.repeated(run);
+      const auto meets = [&](const Box<V>& box) { return bounds.meets(upright(box)); };
+      uint64_t members = 0;
+      each_passing(truth_.boxes, 0, truth_.boxes.size(), meets,
+                   [&](int g) { members |= members_of(truth_.boxes.repeated(g), run); });
+      members_[run] = filters() ? members & score(run) : members;
+    }
+    if (filters()) return;
+    const auto drop_unsound = [&](const int* indices, int count) {
       const V best = Predictions<Real>(scene_, image_, count, [&](int lane) {
                        return indices[lane];
                      }).best_logits();
-      each_lane((best == best) & first_lanes<Real>(count),
-                [&](int lane) { members.push_back(indices[lane]); });
+      each_lane(!(best == best), [&](int lane) {
+        const int a = indices[std::min(lane, count - 1)];
+        members_[a / kRun] &= ~(uint64_t{1} << a % kRun);
+      });
     };
-    in_full_vectors<Real>([&](auto add) { each_flagged(add); }, keep_sound);
-    return members;
+    in_full_vectors<Real>([&](auto add) { each_member(begin, end, add); }, drop_unsound);
+  }
+
+  // The second step. The indices ascend.
+  std::vector<int> list() {
+    if (filters() && runs_ > 0) prefilter();
+    std::vector<int> indices;
+    each_member(0, runs_, [&](int a) { indices.push_back(a); });
+    return indices;
   }
 
  private:
-  // Calls `body(index)` for each prediction that box g puts in the pool, among runs [begin, end).
-  template <typename Body>
-  FRACCONV_INLINE void each_member(int64_t g, int64_t begin, int64_t end, Body body) const {
-    const DynamicK rule = rule_;
-    const Box<V> box = truth_.boxes.repeated(g);
-    // An inverted box still has points near its centre.
-    const Box<V> flipped{.x1 = box.x2, .y1 = box.y2, .x2 = box.x1, .y2 = box.y1};
-    const auto test = [&](const Point<V>& point) { return is_member(rule, point, box); };
-    grid_.find(box.joined(flipped), begin, end, test, body);
+  bool filters() const { return rule_.keep >= 0; }
+
+  // An inverted box still has points near its centre.
+  static FRACCONV_INLINE Box<V> upright(const Box<V>& box) {
+    return box.joined({.x1 = box.x2, .y1 = box.y2, .x2 = box.x1, .y2 = box.y1});
+  }
+
+  // The bits that `test(first index)` gives for the vectors of a run.
+  template <typename Test>
+  FRACCONV_INLINE uint64_t bits_of(int64_t run, Test test) const {
+    uint64_t bits = 0;
+    const int start = int(run * kRun), count = std::min(kRun, scene_.predictions - start);
+    for (int i = 0; i < count; i += kWidth) bits |= uint64_t{test(start + i).bits()} << i;
+    return bits;
+  }
+
+  FRACCONV_INLINE uint64_t members_of(const Box<V>& box, int64_t run) const {
+    return bits_of(run, [&](int first) FRACCONV_LAMBDA {
+      return is_member(rule_, grid_.points.from(first), box);
+    });
   }
 
   template <typename Body>
-  FRACCONV_INLINE void each_flagged(Body body) const {
-    for (int64_t first = 0; first < runs_ * grid_.kRun; first += sizeof(uint64_t)) {
-      if (load_bytes<uint64_t>(&flags_[first]) == 0) continue;
-      for (int a = int(first); a < first + int{sizeof(uint64_t)}; ++a) {
-        if (flags_[a]) body(a);
-      }
+  FRACCONV_INLINE void each_member(int64_t begin, int64_t end, Body body) const {
+    for (int64_t run = begin; run < end; ++run) {
+      for (uint64_t bits = members_[run]; bits; bits &= bits - 1)
+        body(int(run * kRun) + std::countr_zero(bits));
     }
+  }
+
+  // Saves the confidences of a run, or -1 where there is a NaN. Returns the bits of the others.
+  uint64_t score(int64_t run) {
+    // All the reading comes first, so that the long chains of arithmetic after it overlap.
+    V best[kRun / kWidth], obj[kRun / kWidth];
+    const int start = int(run * kRun), count = scene_.predictions;
+    for (int i = 0, first = start; i < kRun / kWidth && first < count; ++i, first += kWidth) {
+      const Predictions<Real> some(scene_, image_, count - first,
+                                   [&](int lane) { return first + lane; });
+      best[i] = some.best_logits(), obj[i] = some.obj;
+    }
+    return bits_of(run, [&](int first) FRACCONV_LAMBDA {
+      const int i = (first - start) / kWidth;
+      const auto sound = (best[i] == best[i]) & first_lanes<Real>(count - first);
+      store(&scores_[first], choose(sound, confidence(best[i], obj[i]), V(Real(-1))));
+      return sound;
+    });
   }
 
   // Keeps the most confident predictions. A box that would lose all its members gets them back.
   void prefilter() {
-    const int count = scene_.predictions;
-    const int64_t padded = round_up(count, kWidth), cost = kWidth * kReadCost + scene_.classes * 4;
-    const Scratch<Real> scores(padded);
-    parallel_for(padded / kWidth, grain_for(cost), [&](int64_t begin, int64_t end) {
-      for (int first = int(begin) * kWidth; first < end * kWidth; first += kWidth) {
-        const Predictions<Real> some(scene_, image_, count - first,
-                                     [&](int lane) { return first + lane; });
-        const V best = some.best_logits();
-        const auto takes_part = (best == best) & first_lanes<Real>(count - first);
-        store(&scores[first], choose(takes_part, confidence(best, some.obj), V(Real(-1))));
-      }
-    });
-    const Ranked<Real> last = last_of_best(scores.data(), padded, rule_.keep);
-    uint8_t* flags = flags_.data();
-    each_flagged([&](int a) {
-      flags[a] = last < Ranked<Real>{.key = -scores[a], .index = a} ? 0 : kMember | kKept;
-    });
-
+    const Ranked<Real> last =
+        last_of_best(scores_.data(), round_up(scene_.predictions, kWidth), rule_.keep);
+    const Scratch<uint64_t> kept(runs_), sound(runs_);
+    for (int64_t run = 0; run < runs_; ++run) {
+      sound[run] = kept[run] = members_[run];
+      if (!members_[run]) continue;
+      members_[run] = kept[run] &= bits_of(run, [&](int first) FRACCONV_LAMBDA {
+        const V scores = load(&scores_[first]), lowest = -last.key;
+        const auto wins_tie = first_lanes<Real>(int64_t{last.index} - first + 1);
+        return (scores > lowest) | ((scores == lowest) & wins_tie);
+      });
+    }
     for (int64_t g = 0; g < truth_.boxes.size(); ++g) {
-      uint8_t seen = 0;
-      each_member(g, 0, runs_, [&](int a) { seen |= flags[a]; });
-      if (!(seen & kKept)) each_member(g, 0, runs_, [flags](int a) { flags[a] = kMember; });
+      const Box<V> box = truth_.boxes.repeated(g), bounds = upright(box);
+      const auto each_run = [&](auto body) {
+        each_passing(
+            grid_.runs, 0, runs_, [&](const Box<V>& run) { return run.meets(bounds); }, body);
+      };
+      bool has_one = false;
+      each_run([&](int run) { has_one = has_one || (kept[run] & members_of(box, run)); });
+      if (!has_one) each_run([&](int run) { members_[run] |= sound[run] & members_of(box, run); });
     }
   }
 
@@ -131,34 +142,54 @@ class MemberFinder {
   const Points<Real>& grid_;
   const Truth<Box, Real>& truth_;
   int64_t runs_;
-  Zeros<uint8_t> flags_;
+  Scratch<uint64_t> members_;
+  Scratch<Real> scores_;
+};
+
+// Bounds on a vector's worth of slots, by which a box skips most of them.
+template <typename V>
+struct SlotBounds {
+  Box<V> boxes, points;
+  V stride;  // The largest, or infinity if one is not positive.
+
+  // False only if every point is further from the box's centre than this, on one axis.
+  FRACCONV_INLINE auto may_be_within(V strides, const Box<V>& box) const {
+    const V x = box.centre_x(), y = box.centre_y();
+    const V gap =
+        larger(larger(points.x1 - x, x - points.x2), larger(points.y1 - y, y - points.y2));
+    return !(gap > stride * strides * V(1 + kSlack) + V(kSlack));
+  }
 };
 
 template <typename Real>
 struct Pool {
+  using V = Vec<Real>;
+  static constexpr int kWidth = kLanes<Real>;
+
   std::vector<int> indices;  // Ascending, so the lower slot is the lower index.
   Columns<Candidate, Real> candidates;
+  Columns<SlotBounds, Real> bounds;
 
-  Pool(const Scene& scene, const DynamicK& rule, int64_t image, const Points<Real>& grid,
-       const Truth<Box, Real>& truth)
-      : indices(MemberFinder<Real>(scene, rule, image, grid, truth).find()),
-        candidates(indices.size()) {
-    constexpr int kWidth = kLanes<Real>;
-    const int64_t count = indices.size(), cost = kWidth * kReadCost * (scene.classes + 4);
-    parallel_for(ceil_div(count, kWidth), grain_for(cost), [&](int64_t begin, int64_t end) {
-      for (int64_t first = begin * kWidth; first < end * kWidth; first += kWidth) {
-        const Predictions<Real> some(scene, image, count - first,
-                                     [&](int lane) { return indices[first + lane]; });
-        const Vec<Real> sums = some.class_sums(rule);
-        for (int lane = 0; lane < kWidth && first + lane < count; ++lane) {
-          const int index = some.rows[lane];
-          candidates.set(first + lane, {.box = Box<Real>::read(scene.pred_boxes, image, index),
-                                        .point = grid.points.get(index),
-                                        .obj = some.obj.raw[lane],
-                                        .class_sum = sums.raw[lane]});
-        }
-      }
-    });
+  explicit Pool(std::vector<int> members)
+      : indices(std::move(members)),
+        candidates(indices.size()),
+        bounds(ceil_div(indices.size(), kWidth)) {}
+
+  // Fills one vector's worth of slots.
+  void fill(int64_t vector, const Scene& scene, const DynamicK& rule, int64_t image,
+            const Points<Real>& grid) {
+    const int64_t first = vector * kWidth, count = candidates.size() - first;
+    const Predictions<Real> some(scene, image, count,
+                                 [&](int lane) { return indices[first + lane]; });
+    const Candidate<V> slots{.box = some.boxes(),
+                             .point = grid.points.gathered(some.rows),
+                             .obj = some.obj,
+                             .class_sum = some.class_sums(rule)};
+    candidates.set_from(first, slots);
+    const auto& [x, y, stride] = slots.point;
+    bounds.set(vector, {.boxes = around_all<Real>(slots.box),
+                        .points = around_all<Real>({.x1 = x, .y1 = y, .x2 = x, .y2 = y}),
+                        .stride = choose(stride > V(Real(0)), stride, V(Real(INFINITY))).max()});
   }
 };
 

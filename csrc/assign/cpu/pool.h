@@ -8,13 +8,24 @@
 
 #include "assign/cpu/columns.h"
 #include "assign/geometry.h"
+#include "common/cpu/sharing.h"
 
 namespace fracconv::FRACCONV_ISA {
 
 // What a step costs in the simple operations of grain_for(), which decides whether threads repay
 // their waking. They are counted from the code, not timed: only their order of magnitude matters.
-constexpr int64_t kReadCost = 8;    // Reading one point, or one logit with its cost.
-constexpr int64_t kBoxCost = 1000;  // Finding and ranking a box's own few dozen predictions.
+constexpr int64_t kReadCost = 8;     // Reading one point, or one logit with its cost.
+constexpr int64_t kBoxCost = 1000;   // Finding and ranking a box's own few dozen predictions.
+constexpr int64_t kMatchCost = 100;  // Listing or writing a box's matches.
+
+// The box around those of all lanes.
+template <typename Real>
+FRACCONV_INLINE Box<Real> around_all(const Box<Vec<Real>>& boxes) {
+  return {.x1 = -(-boxes.x1).max(),
+          .y1 = -(-boxes.y1).max(),
+          .x2 = boxes.x2.max(),
+          .y2 = boxes.y2.max()};
+}
 
 // The boxes of one image, without the padding rows.
 template <template <typename> class Shape, typename Real>
@@ -70,31 +81,47 @@ struct Points {
 
   Points(const Scene& scene, Real radius)
       : points(scene.predictions), runs(ceil_div(scene.predictions, kRun)) {
-    parallel_for(runs.size(), grain_for(kRun * kReadCost), [&](int64_t begin, int64_t end) {
+    share_out(runs.size(), kRun, [&](int64_t begin, int64_t end) {
       for (int64_t run = begin; run < end; ++run) {
         const int first = int(run * kRun), last = std::min(first + kRun, scene.predictions);
-        for (int a = first; a < last; ++a) points.set(a, Point<Real>::read(scene, a));
         Box<V> around = Box<V>::nothing();
         for (int a = first; a < last; a += kLanes<Real>) {
+          points.set_from(a, read(scene, a));
           around = around.joined(reach_of(points.from(a), V(radius)));
         }
-        runs.set(run, {.x1 = -(-around.x1).max(),
-                       .y1 = -(-around.y1).max(),
-                       .x2 = around.x2.max(),
-                       .y2 = around.y2.max()});
+        runs.set(run, around_all<Real>(around));
       }
     });
   }
 
-  // Calls `body(index)`, in order, for each point that passes `test`, in those of the runs
-  // [begin, end) that meet `bounds`. `begin` is a multiple of the vector's width.
+  // Calls `body(index)`, in order, for each point that passes `test` in the runs that meet
+  // `bounds`.
   template <typename Test, typename Body>
-  FRACCONV_INLINE void find(const Box<V>& bounds, int64_t begin, int64_t end, Test test,
-                            Body body) const {
+  FRACCONV_INLINE void find(const Box<V>& bounds, Test test, Body body) const {
     const auto meets = [&](const Box<V>& run) { return run.meets(bounds); };
-    each_passing(runs, begin, std::min(end, runs.size()), meets, [&](int64_t run) {
+    each_passing(runs, 0, runs.size(), meets, [&](int64_t run) {
       each_passing(points, run * kRun, std::min((run + 1) * kRun, points.size()), test, body);
     });
+  }
+
+ private:
+  static FRACCONV_INLINE Point<V> read(const Scene& scene, int first) {
+    constexpr DType kOwn = sizeof(Real) == 4 ? DType::float32 : DType::float64;
+    const View &xy = scene.points, &strides = scene.strides;
+    const int count = std::min(scene.predictions - first, kLanes<Real>);
+    const bool packed = xy.dtype == kOwn && xy.strides[0] == 2 && xy.strides[1] == 1 &&
+                        (!strides.data || (strides.dtype == kOwn && strides.strides[0] == 1));
+    if (!packed || count < kLanes<Real>) {
+      return in_lanes<Point, Real>(
+          count, [&](int lane) { return Point<Real>::read(scene, first + lane); });
+    }
+    const Real* pairs = static_cast<const Real*>(xy.data) + 2 * int64_t{first};
+    LaneIndices<Real> even;
+    for (int lane = 0; lane < kLanes<Real>; ++lane) even[lane] = 2 * lane;
+    return {
+        .x = pick(pairs, even),
+        .y = pick(pairs, even + 1),
+        .stride = strides.data ? load(static_cast<const Real*>(strides.data) + first) : V(Real(0))};
   }
 };
 

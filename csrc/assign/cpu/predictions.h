@@ -1,6 +1,7 @@
 // The logits of as many predictions as a vector has lanes, for dynamic-k assignment on the CPU.
 #pragma once
 
+#include "assign/cpu/columns.h"
 #include "assign/dynamic_k.h"
 #include "common/cpu/transpose.h"
 
@@ -22,42 +23,34 @@ class Predictions {
     for (int lane = 0; lane < kWidth; ++lane)
       rows[lane] = row_of(int(std::min<int64_t>(lane, count - 1)));
     if (!scene.obj_logits.data) return;
-    with_rows(scene.obj_logits, [&](auto row, int64_t) {
-      obj = vector_of<Real>([&](int lane) FRACCONV_LAMBDA { return Real(widen(*row(lane))); });
+    with_rows(scene.obj_logits, [&](auto row, int64_t) { obj = gather<Real>(row); });
+  }
+
+  Box<V> boxes() const {
+    Box<V> found;
+    with_rows(scene_.pred_boxes, [&](auto row, int64_t stride) {
+      found = record_of<Box, Real, V>([&](int corner) FRACCONV_LAMBDA {
+        return gather<Real>([&](int lane) FRACCONV_LAMBDA { return row(lane) + corner * stride; });
+      });
     });
+    return found;
   }
 
   // The largest class logit, or NaN for a prediction with a NaN logit or a non-finite box.
   V best_logits() const {
-    const auto keep = [](V best, V logit) FRACCONV_LAMBDA {
-      return choose(logit == logit, larger(logit, best), logit);
-    };
-    V best[kWidth];
-    const int classes = scene_.classes, tail = (classes - 1) % kWidth + 1;
+    V best, sum = obj;  // The sum of all that is read shows whether any of it is not finite.
     with_rows(scene_.pred_classes, [&](auto row, int64_t stride) {
-      for (int lane = 0; lane < kWidth; ++lane) {
-        V highest = choose(first_lanes<Real>(tail),
-                           read(row(lane) + (classes - tail) * stride, stride, Part{tail}),
-                           V(Real(-INFINITY)));
-        for (int c = 0; c < classes - tail; c += kWidth)
-          highest = keep(highest, read(row(lane) + c * stride, stride, Whole{}));
-        best[lane] = highest;
-      }
+      const auto [largest, total] = stride == 1 ? scan(row, Adjacent{}) : scan(row, stride);
+      best = largest, sum += total;
     });
     with_rows(scene_.pred_boxes, [&](auto row, int64_t stride) {
-      for (int lane = 0; lane < kWidth; ++lane) {
-        for (int first = 0; first < 4; first += kWidth) {
-          const V corners = read(row(lane) + first * stride, stride, Part{std::min(4, kWidth)});
-          best[lane] += corners - corners;  // 0, or NaN if one is not finite.
-        }
-      }
+      sum += stride == 1 ? sum_of_corners(row, Adjacent{}) : sum_of_corners(row, stride);
     });
-    transpose<Real>(best);
-#pragma GCC unroll 4
-    for (int half = kWidth / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) best[i] = keep(best[i], best[i + half]);
+    if (!(!is_finite(sum)).bits()) return best;
+    for (int lane = 0; lane < kWidth; ++lane) {
+      if (!is_sound(lane)) best.raw[lane] = Real(NAN);
     }
-    return choose(obj == obj, best[0], obj);
+    return best;
   }
 
   // Each prediction is summed in a lane of its own, so equal logits give equal sums anywhere.
@@ -78,6 +71,74 @@ class Predictions {
   }
 
  private:
+  using Adjacent = std::integral_constant<int64_t, 1>;
+
+  bool is_sound(int lane) const {
+    for (int c = 0; c < scene_.classes; ++c) {
+      if (std::isnan(scene_.pred_classes.template at<Real>(image_, rows[lane], c))) return false;
+    }
+    return !std::isnan(obj.raw[lane]) &&
+           Box<Real>::read(scene_.pred_boxes, image_, rows[lane]).finite();
+  }
+
+  // Each prediction's largest logit, and all logits summed in no set lanes.
+  template <typename Row, typename Stride>
+  FRACCONV_INLINE std::pair<V, V> scan(Row row, Stride stride) const {
+    const int classes = scene_.classes;
+    if (classes == 1) return {gather<Real>(row), gather<Real>(row)};
+    // Consecutive rows stream from memory, which would stand idle during the arithmetic.
+    constexpr int64_t kAhead = 8192 / sizeof(*row(0));
+    const int64_t ahead = rows[kWidth - 1] - rows[0] == kWidth - 1 ? kAhead : 0;
+    const auto fetch = [&](int lane, int c, auto part) FRACCONV_LAMBDA {
+      __builtin_prefetch(row(lane) + c * stride + ahead);
+      return read(row(lane) + c * stride, stride, part);
+    };
+    V best[kWidth], sum = Real(0);
+    if (classes < kWidth) {
+      const auto inside = first_lanes<Real>(classes);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const V logits = fetch(lane, 0, Part{classes});
+        sum += logits, best[lane] = choose(inside, logits, V(Real(-INFINITY)));
+      }
+    } else {
+      for (int lane = 0; lane < kWidth; ++lane) {
+        // The last vector overlaps the one before.
+        V highest = fetch(lane, classes - kWidth, Whole{}), own = highest;
+        for (int c = 0; c < classes - kWidth; c += kWidth) {
+          const V logits = fetch(lane, c, Whole{});
+          highest = larger(logits, highest), own += logits;
+        }
+        __builtin_prefetch(row(lane) + classes * stride + ahead);
+        sum += own, best[lane] = highest;
+      }
+    }
+    return {largest_of_each<kWidth / 2>(best), sum};
+  }
+
+  // Lane i is the largest number in vectors[i]. It is a transpose that halves its data every round.
+  template <int kHalf>
+  static FRACCONV_INLINE V largest_of_each(V* vectors) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kHalf; ++i) {
+      V low = vectors[i], high = vectors[i + kHalf];
+      swap_blocks<kHalf>(low, high, std::make_index_sequence<kWidth>{});
+      vectors[i] = larger(low, high);
+    }
+    if constexpr (kHalf > 1) return largest_of_each<kHalf / 2>(vectors);
+    return vectors[0];
+  }
+
+  template <typename Row, typename Stride>
+  static FRACCONV_INLINE V sum_of_corners(Row row, Stride stride) {
+    V sum = Real(0);
+    for (int lane = 0; lane < kWidth; ++lane) {
+      for (int first = 0; first < 4; first += kWidth)
+        sum += read(row(lane) + first * stride, stride, Part{std::min(4, kWidth)});
+    }
+    return sum;
+  }
+
   // Calls `body(row, stride)`, where `row(lane)` points to that prediction's numbers.
   template <typename Body>
   FRACCONV_INLINE void with_rows(const View& view, Body body) const {

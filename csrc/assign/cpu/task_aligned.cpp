@@ -40,47 +40,59 @@ class ImageAssigner {
   using V = Vec<Real>;
 
  public:
-  ImageAssigner(const Scene& scene, const TaskAligned& options, int64_t image,
-                const Points<Real>& grid, const Truth<Shape, Real>& truth,
-                std::atomic<bool>& saw_bad_score)
+  ImageAssigner(const Scene& scene, int64_t image, const TaskAligned& options,
+                const Points<Real>& grid, std::atomic<bool>& saw_bad_score)
       : scene_(scene),
         options_(options),
         image_(image),
         grid_(grid),
-        truth_(truth),
-        regions_(truth.boxes.size()),
+        outputs_(scene, image),
+        truth_(scene, image),
+        regions_(truth_.boxes.size()),
+        claims_(regions_.size(), options.top_k),
         saw_bad_score_(saw_bad_score) {
     for (int64_t g = 0; g < regions_.size(); ++g) {
-      regions_.set(g, region_of(truth.boxes.get(g), Real(options.min_side)));
+      regions_.set(g, region_of(truth_.boxes.get(g), Real(options.min_side)));
     }
   }
 
-  void write(int64_t* gt_index, Real* targets) const {
-    const std::vector<Match> matches = settle_claims(
-        scene_.predictions, regions_.size(), options_.top_k, kBoxCost,
-        [&](int g, int* claims) { claim(g, claims); }, [&](int a) { return best_box(a); });
-
-    // Groups the matches by box: those of box g are at [starts[g], starts[g + 1]).
-    std::vector<int> starts(regions_.size() + 1), positives(matches.size());
-    for (const Match match : matches) ++starts[match.box];
-    std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (const Match match : matches) positives[--starts[match.box]] = match.prediction;
-
-    std::vector<Fit<Real>> fits(matches.size());
-    parallel_for(regions_.size(), grain_for(kBoxCost), [&](int64_t begin, int64_t end) {
-      for (int g = int(begin); g < end; ++g) {
-        const int count = starts[g + 1] - starts[g];
-        if (count > 0) finish(g, &positives[starts[g]], &fits[starts[g]], count, gt_index, targets);
-      }
+  static void run(std::deque<ImageAssigner>& jobs) {
+    using Job = ImageAssigner;
+    const Scene& scene = jobs[0].scene_;
+    const auto boxes_of = [](const Job& job) { return job.regions_.size(); };
+    each_item(
+        jobs, 1, [&](const Job&) { return int64_t{scene.predictions}; },
+        [](Job& job, int64_t begin, int64_t end) { job.outputs_.mark_background(begin, end); });
+    each_item(jobs, kBoxCost, boxes_of, [](Job& job, int64_t begin, int64_t end) {
+      for (int g = int(begin); g < end; ++g) job.claim(g, job.claims_.of(g));
+    });
+    each_job(jobs, kMatchCost * scene.boxes,
+             [&](Job& job) { job.claims_.gather(scene.predictions); });
+    each_item(
+        jobs, kBoxCost / 2 + scene.boxes, [](const Job& job) { return job.claims_.contests(); },
+        [](Job& job, int64_t begin, int64_t end) {
+          job.claims_.settle(begin, end, [&](int a) { return job.best_box(a); });
+        });
+    each_job(jobs, kMatchCost * scene.boxes, [](Job& job) { job.group_by_box(); });
+    each_item(jobs, kBoxCost, boxes_of, [](Job& job, int64_t begin, int64_t end) {
+      for (int g = int(begin); g < end; ++g) job.finish(g);
     });
   }
 
  private:
+  void group_by_box() {
+    starts_.resize(regions_.size() + 1);
+    positives_.resize(claims_.matches.size()), fits_.resize(claims_.matches.size());
+    for (const Match match : claims_.matches) ++starts_[match.box];
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    for (const Match match : claims_.matches) positives_[--starts_[match.box]] = match.prediction;
+  }
+
   void claim(int g, int* claims) const {
     const Shape<V> region = regions_.repeated(g);
     const auto each_candidate = [&](auto add) {
       const auto test = [&](const Point<V>& point) { return region.contains(point); };
-      grid_.find(bounds_of(region), 0, grid_.runs.size(), test, add);
+      grid_.find(bounds_of(region), test, add);
     };
     Best<Real> best(options_.top_k);
     in_full_vectors<Real>(each_candidate, [&](const int* indices, int count) {
@@ -114,9 +126,12 @@ class ImageAssigner {
     return best.entries[0].index;
   }
 
-  // Cuts a box's positives to its best keep_k, and writes them out. `fits` is working memory.
-  void finish(int g, const int* positives, Fit<Real>* fits, int count, int64_t* gt_index,
-              Real* targets) const {
+  // Cuts a box's positives to its best keep_k, and writes them out.
+  void finish(int g) {
+    const int count = starts_[g + 1] - starts_[g];
+    if (count == 0) return;
+    const int* positives = &positives_[starts_[g]];
+    Fit<Real>* fits = &fits_[starts_[g]];
     for (int first = 0; first < count; first += kLanes<Real>) {
       const int lanes = std::min(count - first, kLanes<Real>);
       const Fit<V> some = fits_to_box(g, positives + first, lanes);
@@ -138,8 +153,8 @@ class ImageAssigner {
     }
     for (int i = 0; i < count; ++i) {
       if (last_kept < rank(i)) continue;
-      gt_index[positives[i]] = truth_.rows[g];
-      targets[positives[i]] = target_of(options_, fits[i].log_metric, best);
+      outputs_.gt_index[positives[i]] = truth_.rows[g];
+      outputs_.values[positives[i]] = target_of(options_, fits[i].log_metric, best);
     }
   }
 
@@ -172,20 +187,22 @@ class ImageAssigner {
   const TaskAligned& options_;
   int64_t image_;
   const Points<Real>& grid_;
-  const Truth<Shape, Real>& truth_;
+  Outputs<Real> outputs_;
+  Truth<Shape, Real> truth_;
   Columns<Shape, Real> regions_;
+  Claims claims_;
+  // The positives of box g, and their fits, are at [starts_[g], starts_[g + 1]).
+  std::vector<int> starts_, positives_;
+  std::vector<Fit<Real>> fits_;
   std::atomic<bool>& saw_bad_score_;
 };
 
 template <template <typename> class Shape, typename Real>
 void run(const Scene& scene, const TaskAligned& options) {
+  Truth<Shape, Real>::check(scene);
   const Points<Real> grid(scene, 0);
   std::atomic<bool> saw_bad_score = false;
-  each_image<Shape, Real>(
-      scene, [&](int64_t image, const auto& truth, int64_t* rows, Real* targets) {
-        ImageAssigner<Shape, Real>(scene, options, image, grid, truth, saw_bad_score)
-            .write(rows, targets);
-      });
+  run_jobs<ImageAssigner<Shape, Real>>(scene, options, grid, saw_bad_score);
   if (saw_bad_score) {
     throw std::invalid_argument("cls_scores must be from 0 to 1: pass the sigmoid of the logits");
   }
