@@ -13,8 +13,8 @@ from torch import Tensor
 from fracconv.autocast import autocast_conv, without_autocast
 from fracconv.backends import can_read_values, is_eager, is_exporting, is_learning
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
-from fracconv.fallback.bfloat16 import in_safe_dtype, safe_conv2d
 from fracconv.fallback.costs import Axis, axes_to_sample
+from fracconv.fallback.onednn import in_safe_dtype, safe_conv2d
 from fracconv.fallback.sampling import side_by_side, tap_samples
 from fracconv.fallback.stacking import stacked_taps
 from fracconv.layout import is_channels_last, laid_out_like

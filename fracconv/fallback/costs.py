@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fracconv.backends import is_exporting, is_learning
-from fracconv.fallback.bfloat16 import SAFE_GROUPED_PADDING
+from fracconv.fallback.onednn import SAFE_GROUPED_PADDING
 from fracconv.layout import is_channels_last
 
 # What each step costs, in multiply-adds of a float32 conv2d. They were fitted to the times of every

@@ -53,7 +53,7 @@ class _Stacked(torch.autograd.Function):
         size = input.shape[dim]
         count = -(-size // stride)
         shape = *input.shape[:dim], count, len(taps), *input.shape[dim + 1 :]
-        result = torch.empty_permuted(shape, order, dtype=input.dtype, device=input.device)
+        result = torch.empty_permuted(shape, [*order], dtype=input.dtype, device=input.device)
         ctx.shares = [list(_shares(tap, size, stride)) for tap in taps]
         ctx.input = input.shape, input.stride(), dim, stride
         for seen, shares in zip(result.unbind(dim + 1), ctx.shares, strict=True):

@@ -1,7 +1,8 @@
-"""Keeps bfloat16 on a CPU away from two faults of oneDNN, both seen in torch 2.14.
+"""Keeps conv2d on a CPU away from three faults of oneDNN, all seen in torch 2.14.
 
-It gets the weight's gradient wrong at some shapes, and never returns from some depthwise kernels
-that are padded by 7 pixels or more.
+In bfloat16 it gets the weight's gradient wrong at some shapes, and never returns from some
+depthwise kernels that are padded by 7 pixels or more. In float32 too, a strided output that is one
+pixel wide can be wrong where a group has a single input channel.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fracconv.backends import is_eager, is_learning
+from fracconv.backends import is_eager, is_exporting, is_learning
 
 # That of a 7 x 7 kernel, the widest that ordinary networks give it.
 SAFE_GROUPED_PADDING = 3
@@ -22,7 +23,7 @@ Pair = Sequence[int]
 def in_safe_dtype(
     dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """In `dtype`, or in float32 wherever either fault could strike."""
+    """In `dtype`, or in float32 wherever a fault of bfloat16 could strike."""
     if input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or is_learning(weight)):
         dtype = torch.float32
     return input.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
@@ -38,12 +39,19 @@ def safe_conv2d(
     groups: int,
 ) -> Tensor:
     """conv2d in the weight's dtype, as far as that is safe."""
+    at_risk = stride[1] > 1 and input.is_cpu and not is_exporting() and weight.shape[1] == 1
+    if at_risk and input.shape[3] <= stride[1]:
+        # The one column is also the first at a stride of 1.
+        reach = dilation[1] * (weight.shape[3] - 1) + 1 - padding[1]
+        rest = (stride[0], 1), padding, dilation, groups
+        return safe_conv2d(input[..., :reach], weight, bias, *rest)[..., :1]
     dtype, geometry = weight.dtype, (stride, padding, dilation, groups)
     if input.dtype == dtype != torch.bfloat16:
         return F.conv2d(input, weight, bias, *geometry)
     narrow = groups == 1 or max(padding) <= SAFE_GROUPED_PADDING
     if not (dtype == torch.bfloat16 and input.is_cpu and narrow and is_eager(input)):
-        return F.conv2d(*in_safe_dtype(dtype, input, weight, bias, groups), *geometry).to(dtype)
+        input, weight, bias = in_safe_dtype(dtype, input, weight, bias, groups)
+        return F.conv2d(input, weight, bias, *geometry).to(dtype)
     if not (is_learning(weight) or (groups > 1 and is_learning(input))):
         return F.conv2d(input.to(dtype), weight, bias, *geometry)
     return _WideGradients.apply(input.to(dtype), weight, bias, geometry)  # type: ignore[no-any-return]
