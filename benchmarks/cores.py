@@ -5,6 +5,7 @@ Separate one-core runs, one on each core at once, show the most that the machine
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -24,6 +25,8 @@ from detectors.training.start import starting_model
 from detectors.training.trainer import Trainer
 
 BATCH, SIDE, STEPS_IN_A_TURN = 8, 320, 4
+# These are passed over. A run's first batches decode many pictures, which later ones find cached.
+_CACHING_BATCHES = 120
 
 
 @contextlib.contextmanager
@@ -38,7 +41,7 @@ def training(data: Path, model: str) -> Iterator[Iterator[None]]:
     with trainer.batches.stream(0, lambda _: True) as batches:
 
         def steps() -> Iterator[None]:
-            for step, batch in enumerate(batches):
+            for step, batch in enumerate(itertools.islice(batches, _CACHING_BATCHES, None)):
                 trainer.stepper.add_gradients(batch, step, progress=0.5)
                 trainer.stepper.update(trainer.lr, step)
                 yield
