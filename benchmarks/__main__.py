@@ -1,4 +1,4 @@
-"""python -m benchmarks [SUITE|sweep] [--device D] [--quick]"""
+"""python -m benchmarks [SUITE|sweep|networks] [--device D] [--quick]"""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ from benchmarks import (
     assign,
     conv,
     harness,
+    networks,
     paper,
     records,
     report,
@@ -34,6 +35,8 @@ OPS = {
     "task-aligned": task_aligned.cases,
 }
 SUITES = {**OPS, "depthwise": conv.depthwise_cases, "zoo": zoo.cases}
+# These draw their cases by seed, and check, time and sum them up in ways of their own.
+DRAWN: dict[str, Any] = {"sweep": sweep, "networks": networks}
 DTYPES = ("float32", "bfloat16", "float16")
 # Holds every library to AVX2. They read these as they load.
 AVX2 = dict.fromkeys(("FRACCONV_CPU_ISA", "ATEN_CPU_CAPABILITY"), "avx2")
@@ -46,7 +49,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         description="Time fracconv against the alternatives.",
         epilog="To train the table of a paper: python -m benchmarks paper --help",
     )
-    parser.add_argument("op", nargs="?", choices=[*SUITES, "sweep"], help="default: every op")
+    parser.add_argument("op", nargs="?", choices=[*SUITES, *DRAWN], help="default: every op")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
         "--dtype", choices=DTYPES, help="default: float32, and on a GPU bfloat16 too"
@@ -65,7 +68,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--threads", type=int, help="default: torch's")
     parser.add_argument("--avx2", action="store_true", help="hold us and the alternatives to AVX2")
     parser.add_argument("--seed", type=int, default=0)
-    drawing = parser.add_argument_group("sweep")
+    drawing = parser.add_argument_group("sweep and networks")
     drawing.add_argument("--only", choices=list(OPS), help="default: every op")
     drawing.add_argument("--cases", type=int, help=f"for each op; default: {sweep.COUNTS}")
     drawing.add_argument("--through", choices=sweep.INTERFACES, help="default: the first three")
@@ -95,6 +98,11 @@ def chosen_cases(
             count = arguments.cases or sweep.COUNTS[op] // (8 if arguments.quick else 1)
             yield from sweep.cases(op, arguments.seed, count, device, arguments.through)
         return
+    if arguments.op == "networks":
+        count = arguments.cases or (1 if arguments.quick else networks.COUNT)
+        compiled = arguments.through == "compiled"
+        yield from networks.cases(arguments.seed, count, device, compiled, arguments.dtype)
+        return
     names = [arguments.dtype] if arguments.dtype else DTYPES[: 1 + (device.type == "cuda")]
     for op in [arguments.op] if arguments.op else OPS:
         for dtype in (getattr(torch, name) for name in names):
@@ -106,11 +114,11 @@ def measure(
     case: harness.Case, device: torch.device, dtype: torch.dtype, arguments: argparse.Namespace
 ) -> list[harness.Comparison]:
     """Checks the results, then times the case. On a GPU, it does so under CUDA graphs as well."""
-    (sweep if arguments.op == "sweep" else harness).check(case)
+    DRAWN.get(arguments.op, harness).check(case)
     if arguments.check_only:
         return []
-    if arguments.op == "sweep":
-        return [sweep.compare(case, device, dtype)]
+    if arguments.op in DRAWN:
+        return [DRAWN[arguments.op].compare(case, device, dtype)]
     on_gpu = device.type == "cuda"
     seconds = 0.02 if on_gpu else 0.1 if arguments.quick else 0.4
     modes = [False, True] if on_gpu and case.contenders[0].capturable else [False]
@@ -144,7 +152,7 @@ def main(words: Sequence[str] | None = None) -> None:
     about = records.about(device, arguments.seed)
     console.print(", ".join(f"{name}: {value}" for name, value in about["hardware"].items()))
 
-    layout = sweep if arguments.op == "sweep" else report
+    layout = DRAWN.get(arguments.op, report)
     path = arguments.out / f"{arguments.op or 'all'}-{device.type}.json"
     results = earlier_results(path, about) if arguments.resume else []
     done = {(result.shape, result.mode, f"torch.{result.dtype}") for result in results}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fracconv.backends import is_learning
+from fracconv.backends import can_read_values, is_learning
 from fracconv.checks import FieldLike
 from fracconv.ops.conv import frac_conv2d
 from fracconv.ops.conv_1d_3d import frac_conv1d, frac_conv3d
@@ -63,8 +63,8 @@ def convolve(
             "precision does that: leave its param_dtype unset, and run the model under "
             "torch.autocast. Elsewhere, cast with model.to(dtype), which spares the fields"
         )
-    # The op itself reads a field under 1 as 1. Only the gradient needs more.
-    if is_learning(field):
+    # The op itself reads a field under 1 as 1. Only the gradient needs more, and only there.
+    if is_learning(field) and not (can_read_values(field) and min(field.tolist()) > 1):
         field = (_TransformableAtLeastOne if is_transformed() else _AtLeastOne).apply(field)
     function = (frac_conv1d, frac_conv2d, frac_conv3d)[len(stride) - 1]
     return function(input, weight, bias, field=field, stride=stride, groups=groups)

@@ -2,6 +2,10 @@
 // fracconv/ops/cuda_conv puts the others together from the steps in cuda/binding.cpp.
 #include "conv/arguments.h"
 
+#ifndef FRACCONV_CUDA
+#include "conv/cpu/through_torch.h"
+#endif
+
 namespace fracconv {
 namespace {
 
@@ -38,6 +42,15 @@ Tensor forward(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor 
                   groups);
   ConvParams& params = problem.params;
   params.bias = bias_data(bias, input, params.weight.batch);
+#ifndef FRACCONV_CUDA
+  const Shape& shape = problem.output_shape;
+  params.output = {nullptr,  params.input.dtype,        shape[0], shape[1], shape[2],
+                   shape[3], params.input.channels_last};
+  if (params.output.size() > 0) {
+    if (const ThroughTorch route{params, problem.input.tensor, problem.weight.tensor, false})
+      return route.forward(bias);
+  }
+#endif
   const Dense output = dense_empty(input, problem.output_shape, params.input.channels_last);
   params.output = output.map;
   if (output.map.size() > 0) {
@@ -63,17 +76,25 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor grad_output, Tensor input, Te
     return needed ? dense_empty(input, shape_of(value.tensor), value.map.channels_last)
                   : Dense{empty(input, {0}, input.scalar_type()), {}};
   };
-  const Dense grad_input = gradient_of(problem.input, needs_input);
+  Dense grad_input = gradient_of(problem.input, needs_input);
   Dense grad_weight = gradient_of(problem.weight, needs_weight);
   Tensor grad_field = empty_field_gradient(input, needs_field);
   params.grad_input = grad_input.map, params.grad_weight = grad_weight.map;
   params.grad_field = needs_field ? static_cast<double*>(grad_field.data_ptr()) : nullptr;
   if (params.input.size() == 0) {
     torch::stable::zero_(grad_weight.tensor), torch::stable::zero_(grad_field);
-  } else {
-    run_on(input,
-           [&](auto target, Context& context) { conv_backward<target.value>(params, context); });
+    return {grad_input.tensor, grad_weight.tensor, grad_field};
   }
+#ifndef FRACCONV_CUDA
+  if (const ThroughTorch route{params, problem.input.tensor, problem.weight.tensor, true}) {
+    grad_input.tensor = route.backward(grad.tensor).value_or(grad_input.tensor);
+    params.grad_input = {};
+    if (route.gives_weight_gradient() || !(needs_weight || needs_field))
+      return {grad_input.tensor, grad_weight.tensor, grad_field};
+  }
+#endif
+  run_on(input,
+         [&](auto target, Context& context) { conv_backward<target.value>(params, context); });
   return {grad_input.tensor, grad_weight.tensor, grad_field};
 }
 

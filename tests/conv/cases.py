@@ -22,9 +22,13 @@ def check(
     grad_layout=None,
     weight_layout="contiguous",
     learned=False,
+    first=False,
     oracle=reference.frac_conv2d,
 ):
-    """Compares the output and every gradient, and that no argument was written to."""
+    """Compares the output and every gradient, and that no argument was written to.
+
+    As the `first` layer of a network, it needs no gradient for the input.
+    """
     batch, channels, height, width = shape
     output_shape = batch, outputs, math.ceil(height / stride[0]), math.ceil(width / stride[1])
     weight_shape = outputs, channels // groups, *taps
@@ -48,9 +52,12 @@ def check(
             x, weight, bias, field=sides, stride=stride, groups=groups
         )
 
-    actual = value_and_gradients(through(frac_conv2d), inputs, grad)
-    expected = value_and_gradients(through(oracle), inputs64, grad64)
-    for found, wanted in zip(actual[:4], expected, strict=False):
+    def results(function, inputs, grad):
+        fixed, varied = inputs[:first], inputs[first:]
+        return value_and_gradients(lambda *rest: through(function)(*fixed, *rest), varied, grad)
+
+    actual, expected = results(frac_conv2d, inputs, grad), results(oracle, inputs64, grad64)
+    for found, wanted in zip(actual[: 4 - first], expected, strict=False):
         assert found.dtype == dtype
         assert_within_tolerance(found, wanted)
     if learned:
@@ -58,5 +65,5 @@ def check(
         size_of_terms = (
             x.square().mean().sqrt() * weight.norm() * grad64.norm() / math.sqrt(outputs)
         )
-        assert_within_tolerance(actual[4], expected[4], dtype, size_of_terms.item())
+        assert_within_tolerance(actual[-1], expected[-1], dtype, size_of_terms.item())
     assert all(map(torch.equal, in_float64([*inputs, grad]), [*inputs64, grad64]))

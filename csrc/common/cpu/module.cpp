@@ -6,6 +6,7 @@
 
 #include "common/binding.h"
 #include "common/cpu/rehearsal.h"
+#include "conv/cpu/ordinary.h"
 
 namespace fracconv {
 namespace {
@@ -55,5 +56,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("set_instruction_set", set_instruction_set);
   module.def("count_parts", parts_of_call,
              "Calls a function as if on this many threads. Returns each loop's even parts.");
+  module.def(
+      "set_use_of_torch", [](int use) { use_of_torch = UseOfTorch(use); },
+      "When a convolution goes through torch's: 0 where faster, 1 never, 2 where it can.");
   module.attr("compiler") = __VERSION__;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cpu/vector.h"
+#include "conv/cpu/grid.h"
 #include "conv/cpu/plan.h"
 
 namespace fracconv::FRACCONV_ISA {
@@ -31,6 +32,13 @@ FRACCONV_INLINE void add_to(Real* target, const Real* source, int64_t length) {
   combine_few<1>(target, length, &term, true);
 }
 
+template <typename Real>
+void clear(Real* target, int64_t length, int64_t threads) {
+  Grid(threads, {length, kLanes<Real>}).run([=](const Grid::Cell& cell) {
+    std::fill_n(target + cell[0].first, cell[0].count, Real(0));
+  });
+}
+
 // target = the sum of the scaled terms, taken four in a sweep.
 template <typename Real>
 FRACCONV_INLINE void combine(Real* target, int64_t length, const Term<Real>* terms, int64_t count) {
@@ -43,10 +51,12 @@ FRACCONV_INLINE void combine(Real* target, int64_t length, const Term<Real>* ter
     combine_few<4>(target, length, terms + done, done > 0);
 }
 
-// out(i, j) = the sum over a and b of along_y(i, a) along_x(j, b) in(a, b), where `in` and `out`
-// give the addresses of arrays of `length`. It sums over a first, a piece that fits L1 at a time.
+// out(i, j) = the sum over a and b of along_y(i, a) along_x(j, b) in(a, b) for i in `rows`, where
+// `in` and `out` give the addresses of arrays of `length`. It sums over a first, a piece that fits
+// L1 at a time.
 template <typename Real, typename In, typename Out>
-void mix(const Matrix& along_y, const Matrix& along_x, int64_t length, In in, Out out) {
+void mix(const Matrix& along_y, IndexRange rows, const Matrix& along_x, int64_t length, In in,
+         Out out) {
   constexpr int64_t kPiece = 512;
   const Scratch<Real> half_mixed(along_x.columns * kPiece);
   const Scratch<Term<Real>> terms(std::max(along_y.columns, along_x.columns));
@@ -61,7 +71,7 @@ void mix(const Matrix& along_y, const Matrix& along_x, int64_t length, In in, Ou
   };
   for (int64_t first = 0; first < length; first += kPiece) {
     const int64_t count = std::min(kPiece, length - first);
-    for (int64_t i = 0; i < along_y.rows; ++i) {
+    for (int64_t i = rows.first; i < rows.end(); ++i) {
       for (int64_t b = 0; b < along_x.columns; ++b) {
         apply(along_y, i, &half_mixed[b * kPiece], count,
               [&](int64_t a) { return in(a, b) + first; });

@@ -27,9 +27,9 @@ struct Cancellation {
 // How much the rounding errors may grow before the result misses docs/operators.md's accuracy.
 inline double allowed_growth(DType dtype, bool in_pairs) {
   // The relative error of one term, rounded up. Dividing the error against float64 by the growth
-  // gave about 2.3e-3 in pairs, and 1.3e-7 to 2e-7 in float32, at 256 channels. Longer sums
-  // err more, so float32 has room to spare. float64's is float32's, scaled by their precisions.
-  constexpr double kPairError = 2.4e-3, kFloatError = 4e-7, kDoubleError = 1e-15;
+  // gave about 2.3e-3 in pairs, and 1.2e-7 to 2e-7 in float32. F(4, 5) on both axes has a growth
+  // of up to 25 on noise. float64's is float32's, scaled by their precisions.
+  constexpr double kPairError = 2.4e-3, kFloatError = 2e-7, kDoubleError = 1e-15;
   // The rest is for rounding the result to its type, and for chance.
   constexpr double kShare = 0.8;
   switch (dtype) {

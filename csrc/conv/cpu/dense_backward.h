@@ -1,7 +1,7 @@
 // The dense kernel's backward pass: the forward steps, transposed and in reverse.
 //
-// Threads own input channels or whole images, so none adds to another's part of the input's
-// gradient. Their parts of the other gradients are summed in a fixed order, so the bits repeat.
+// No two threads add to the same number at once, and their parts are summed in a fixed order, so
+// the bits repeat.
 #pragma once
 
 #include "conv/cpu/dense.h"
@@ -9,225 +9,274 @@
 namespace fracconv::FRACCONV_ISA {
 
 template <typename Real>
-class DenseBackward : DenseShape<Real> {
-  using Shape = DenseShape<Real>;
-  using Shape::inputs, Shape::outputs, Shape::params, Shape::plans, Shape::points, Shape::slots;
-  static constexpr int64_t kWidth = kPanel<Real>;
+class DenseBackward : DensePass<Real> {
+  using Pass = DensePass<Real>;
+  using Pass::inputs, Pass::outputs, Pass::padded_inputs, Pass::padded_outputs;
+  using Pass::layout, Pass::params, Pass::plans, Pass::shares_blocks, Pass::threads;
+  using typename Pass::Block, typename Pass::Workspace;
+  using Panel = typename WeightLayout<Real>::Panel;
 
-  // What one thread does at a time. The field's gradient needs both kinds of matrix product.
-  struct Task {
-    int64_t group;
-    IndexRange channels, images;  // The channels are the input's, within the group.
-    bool for_weights, for_samples;
-    Real* grad_taps;  // Its result for the weight, as a WeightSlice for each panel, or null.
-  };
-
-  struct Totals {
-    FieldGradient field;
-    Cancellation of_input, of_weight;
-  };
+  // A lane adds up this many blocks' gradients of the packed weights before they are unpacked. One
+  // running sum over a large batch would lose precision.
+  static constexpr int64_t kBlocksPerSum = 24;
 
  public:
-  explicit DenseBackward(Shape shape)
-      : Shape(std::move(shape)),
-        panels_(ceil_div(inputs, kWidth)),
-        slice_size_(params.weight.pixels() * outputs * kWidth) {}
+  DenseBackward(const ConvParams& conv, DenseChoice<Real> choice)
+      : Pass(conv, choice, /*backward=*/true,
+             conv.grad_input.data ? choice.plans.conflict_distance() : 0),
+        // The field's gradient comes with the samples' along an axis that interpolates, and with
+        // the packed weights' along any other.
+        for_weights_(conv.grad_weight.data ||
+                     (conv.grad_field && !(plans.y.interpolates && plans.x.interpolates))),
+        for_samples_(conv.grad_input.data ||
+                     (conv.grad_field && (plans.y.interpolates || plans.x.interpolates))),
+        tiles_at_once_(this->images_at_once * plans.tiles_per_image()),
+        lanes_(shares_blocks
+                   ? weight_grid(threads, params.groups, first_block(), INT64_MAX).parts(2)
+                   : this->lanes_for(tiles_at_once_).parts(1)),
+        copies_(shares_blocks ? lanes_ : 1),
+        writes_at_once_(copies_ == 1 && unpacks_once()),
+        weights_(layout, for_samples_ && !shares_blocks, threads),
+        sums_(for_weights_ && !shares_blocks ? lanes_ * layout.size(plans.samples()) : 0),
+        grad_taps_(conv.grad_weight.data && !writes_at_once_ ? copies_ * layout.size(taps()) : 0) {}
 
   // False if the gradients are not accurate enough: see cancellation.h.
   bool run() {
-    const bool for_weights = params.grad_weight.data || params.grad_field;
-    const bool for_samples = params.grad_input.data || params.grad_field;
-    const int64_t threads = this->threads_for_images(params.input.batch);
-    const BackwardParts parts = cut_backward<Real>(params, plans, ceil_div(threads, params.groups),
-                                                   for_weights + for_samples);
-    // Each part of the images has a whole weight's gradient of its own.
-    const Scratch<Real> grad_taps(params.grad_weight.data ? parts.images * weight_size() : 0);
-    const auto task_at = [&](int64_t item) {
-      const auto [group, channel_part, image_part, gradient] =
-          unravel(item, {params.groups, parts.channels, parts.images, parts.gradients});
-      const bool apart = parts.gradients == 2;
-      Task task{.group = group,
-                .channels = part_of(inputs, parts.channels, channel_part, kWidth),
-                .images = part_of(params.input.batch, parts.images, image_part),
-                .for_weights = apart ? gradient == 0 : for_weights,
-                .for_samples = apart ? gradient == 1 : for_samples,
-                .grad_taps = nullptr};
-      const int64_t first_slice = group * panels_ + task.channels.first / kWidth;
-      if (params.grad_weight.data && task.for_weights)
-        task.grad_taps = &grad_taps[image_part * weight_size() + first_slice * slice_size_];
-      return task;
-    };
+    Staged<Real> input =
+        this->staged(for_weights_ || params.grad_field ? params.input : Map{}, inputs);
+    Staged<Real> grad_input = this->staged(params.grad_input, inputs);
+    Staged<Real> grad_output = this->staged(params.output, outputs);
+    if (sums_.data()) clear(sums_.data(), lanes_ * layout.size(plans.samples()), threads);
+    if (grad_taps_.data()) clear(grad_taps_.data(), copies_ * layout.size(taps()), threads);
 
-    const int64_t items = params.groups * parts.channels * parts.images * parts.gradients;
-    std::vector<Totals> totals(items);
-    parallel_for(items, items / threads, [&](int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) totals[item] = run_task(task_at(item));
-    });
-    Totals all;
-    for (const Totals& part : totals)
-      all.field += part.field, all.of_input += part.of_input, all.of_weight += part.of_weight;
-    if (params.grad_field) std::copy_n(all.field.values, 2, params.grad_field);
-    if (params.grad_weight.data) write_weight_gradient(grad_taps.data(), parts.images);
-    return this->is_accurate(all.of_input) && this->is_accurate(all.of_weight) &&
-           this->is_accurate(all.field.cancellation[0]) &&
-           this->is_accurate(all.field.cancellation[1]);
-  }
-
- private:
-  int64_t weight_size() const { return params.groups * panels_ * slice_size_; }
-
-  WeightSlice slice_at(int64_t group, int64_t panel) const {
-    const Map& weight = params.weight;
-    return {.first = weight.index(group * outputs, panel * kWidth, 0),
-            .rows = outputs,
-            .row_stride = weight.image_size(),
-            .columns = std::min(kWidth, inputs - panel * kWidth),
-            .column_stride = weight.channel_stride(),
-            .pitch = kWidth};
-  }
-
-  void write_weight_gradient(Real* grad_taps, int64_t image_parts) const {
-    parallel_for(params.groups * panels_, grain_for(slice_size_), [&](int64_t begin, int64_t end) {
-      for (int64_t slice = begin; slice < end; ++slice) {
-        Real* total = grad_taps + slice * slice_size_;
-        for (int64_t part = 1; part < image_parts; ++part)
-          add_to(total, total + part * weight_size(), slice_size_);
-        const auto [group, panel] = unravel(slice, {params.groups, panels_});
-        slice_at(group, panel).write(params.grad_weight, total);
-      }
-    });
-  }
-
-  Totals run_task(const Task& task) const {
-    constexpr int64_t kStagedBytes = 6 << 20;  // About a core's share of the last cache.
-    // The packed weights' gradient is unpacked and begun afresh after this many blocks. One running
-    // sum over a large batch would lose precision.
-    constexpr int kBlocksPerSum = 64;
-
-    Totals totals;
-    FieldGradient* const field = params.grad_field ? &totals.field : nullptr;
-    const int64_t padded_inputs = round_up(task.channels.count, kLanes<Real>);
-    const int64_t padded_outputs = round_up(outputs, kLanes<Real>);
-
-    // The packed weights, and their gradient.
-    const int64_t panels = ceil_div(task.channels.count, kWidth);
-    const int64_t packed_size = points * panels * slots * outputs * kWidth;
-    const Scratch<Real> weight_memory(task.for_samples ? packed_size : 0);
-    const Scratch<Real> grad_weight_memory(task.for_weights ? packed_size : 0);
-    const auto packed_in = [&](const Scratch<Real>& memory) -> PackedWeights<Real> {
-      return {.data = memory.data(), .panels = panels, .slots = slots, .rows = outputs};
-    };
-    const PackedWeights<Real> weights = packed_in(weight_memory);
-    const PackedWeights<Real> grad_weights = packed_in(grad_weight_memory);
-    const auto slice_of = [&](int64_t panel) {
-      return slice_at(task.group, task.channels.first / kWidth + panel);
-    };
-    for (int64_t panel = 0; panel < panels && task.for_samples; ++panel)
-      pack_weights<Real>(plans, params.weight, slice_of(panel),
-                         weights.sample_finder(plans, panel));
-    if (task.grad_taps) std::fill_n(task.grad_taps, panels * slice_size_, Real(0));
-    // Unpacking reads whole panels, but the products never write past the last channel's vector.
-    if (task.for_weights && padded_inputs % kWidth)
-      std::fill_n(grad_weights.data, packed_size, Real(0));
-    int blocks_summed = 0;
-    const auto unpack = [&] {
-      for (int64_t panel = 0; panel < panels && task.for_weights; ++panel) {
-        totals.of_weight += unpack_gradient(
-            plans, params.weight, slice_of(panel), grad_weights.sample_finder(plans, panel),
-            task.grad_taps ? task.grad_taps + panel * slice_size_ : nullptr, field);
-      }
-      blocks_summed = 0;
-    };
-
-    // The images.
-    const int64_t bytes_each = sizeof(Real) * (2 * params.input.pixels() * padded_inputs +
-                                               params.output.pixels() * padded_outputs);
-    const int64_t at_once = images_at_once(task.images.count, bytes_each, kStagedBytes);
-    const bool scatters = task.for_samples && params.grad_input.data;
-    const Channels own{.first = task.group * inputs + task.channels.first,
-                       .per_group = task.channels.count};
-    Staged<Real> input(task.for_weights || field ? params.input : Map{}, own, at_once);
-    Staged<Real> grad_input(scatters ? params.grad_input : Map{}, own, at_once);
-    Staged<Real> grad_output(params.output, {.first = task.group * outputs, .per_group = outputs},
-                             at_once);
-
-    // One block's values.
-    const int64_t sample_pitch = odd_pitch<Real>(points * slots * padded_inputs);
-    const int64_t product_pitch = odd_pitch<Real>(points * padded_outputs);
-    const int64_t most_tiles = this->tiles_per_block(sample_pitch + product_pitch);
-    const Scratch<Real> sample_memory(most_tiles * sample_pitch);
-    const Scratch<Real> product_memory(most_tiles * product_pitch);
-    const BlockValues<Real> samples{.data = sample_memory.data(),
-                                    .tile_pitch = sample_pitch,
-                                    .slots = slots,
-                                    .channels = padded_inputs};
-    const BlockValues<Real> grad_products{
-        .data = product_memory.data(), .tile_pitch = product_pitch, .channels = padded_outputs};
-    TileBlock block(plans);
-    const TileSteps<Real> steps(plans, block, std::max(padded_inputs, padded_outputs));
-
-    for (int64_t first = task.images.first; first < task.images.end(); first += at_once) {
-      const IndexRange images{.first = first,
-                              .count = std::min(at_once, task.images.end() - first)};
+    Gradients found;
+    int64_t tiles_summed = 0;
+    each_piece({0, params.input.batch}, this->images_at_once, [&](IndexRange images) {
       input.read(images);
       grad_output.read(images);
       grad_input.select(images);
-      if (scatters) grad_input.clear();
-      const int64_t tiles = images.count * plans.tiles_per_image();
-      for (int64_t index = 0, blocks = ceil_div(tiles, most_tiles); index < blocks; ++index) {
-        block.select(part_of(tiles, blocks, index, kRegisterRows));
-        steps.read_output_gradient(grad_output.images(), grad_products);
-        if (task.for_weights) steps.gather(input.images(), samples);
-        multiply_block(block, grad_products, samples, weights, grad_weights, blocks_summed > 0);
-        if (scatters) totals.of_input += steps.scatter(samples, grad_input.images());
-        if (field && task.for_samples) steps.add_field_gradient(input.images(), samples, *field);
-        if (++blocks_summed == kBlocksPerSum) unpack();
-      }
+      grad_input.clear();
+      const int64_t all = images.count * plans.tiles_per_image();
+      each_piece({0, all}, piece_size(all, tiles_per_sum()), [&](IndexRange tiles) {
+        if (tiles_summed + tiles.count > tiles_per_sum()) found += unpack_sums(), tiles_summed = 0;
+        tiles_summed += tiles.count;
+        found += this->sum_over_blocks(tiles, lanes_, [&](const Block& block) {
+          const int64_t group = block.groups.first;
+          const Workspace work(*this, block);
+          Gradients own;
+          work.steps.read_output_gradient(grad_output.images(group), work.products);
+          if (for_weights_) {
+            work.steps.gather(input.images(group), work.samples);
+            own += multiply_for_weights(block, work);
+          }
+          if (for_samples_) {
+            multiply_for_samples(block, work);
+            own += work.steps.scatter(work.samples, grad_input.images(group),
+                                      params.grad_field ? input.images(group) : Images<Real>{});
+          }
+          return own;
+        });
+      });
       grad_input.write_back();
-    }
-    if (blocks_summed > 0) unpack();
-    return totals;
+    });
+    found += unpack_sums();
+    if (grad_taps_.data()) write_weight_gradient();
+    write_field_gradient(params, found);
+    return this->is_accurate(found.of_input) && this->is_accurate(found.of_weight) &&
+           this->is_accurate(found.field.cancellation[0]) &&
+           this->is_accurate(found.field.cancellation[1]);
   }
 
-  // Takes the packed weights' gradient from the samples, then overwrites the samples with their own
-  // gradient. It goes panel by panel, so that the second product finds them in cache. A product is
-  // left out if its packed weights are null.
-  void multiply_block(const TileBlock& block, const BlockValues<Real>& grad_products,
-                      const BlockValues<Real>& samples, const PackedWeights<Real>& weights,
-                      const PackedWeights<Real>& grad_weights, bool accumulate) const {
-    const int64_t most_depth = piece_size(outputs, this->max_depth());
-    for (int64_t item = 0; item < points * weights.panels * slots; ++item) {
-      const auto [point, panel, slot] = unravel(item, {points, weights.panels, slots});
-      const IndexRange tiles = block.on_map(slot);
-      const Real* grads = grad_products.at(tiles.first, point);
-      Real* sample = samples.at(tiles.first, point, slot) + panel * kWidth;
-      const int64_t width = samples.channels - panel * kWidth;
-      if (grad_weights.data) {
-        this->multiply({.a = {.data = grads, .row_step = 1, .depth_step = grad_products.tile_pitch},
-                        .b = {.data = sample, .depth_step = samples.tile_pitch},
-                        .c = {.data = grad_weights.at(point, panel, slot), .row_step = kWidth},
-                        .rows = outputs,
-                        .width = width,
-                        .depth = tiles.count,
-                        .accumulate = accumulate});
+ private:
+  int64_t taps() const { return params.weight.pixels(); }
+  int64_t first_block() const { return piece_size(tiles_at_once_, this->tiles_per_block()); }
+  int64_t tiles_per_sum() const {
+    return shares_blocks ? INT64_MAX / 2 : lanes_ * kBlocksPerSum * this->tiles_per_block();
+  }
+  bool unpacks_once() const {
+    return params.input.batch * plans.tiles_per_image() <=
+           (shares_blocks ? std::min(tiles_at_once_, this->tiles_per_block()) : tiles_per_sum());
+  }
+
+  // By panels, by output channels and by tiles. Each part of the tiles unpacks on its own.
+  Grid weight_grid(int64_t sharing, int64_t groups, int64_t tiles, int64_t most_lanes) const {
+    return Grid(sharing, {groups * layout.group_panels},
+                {.total = outputs, .unit = kRegisterRows, .overhead = 6},
+                {.total = tiles, .overhead = 24, .most_parts = most_lanes});
+  }
+
+  // The packed weights' gradient: added to the lane's sums, or in a shared block unpacked at once.
+  Gradients multiply_for_weights(const Block& block, const Workspace& work) const {
+    const Grid grid = weight_grid(block.threads, block.groups.count, block.tiles.count, lanes_);
+    return grid.sum([&](const Grid::Cell& cell) {
+      constexpr int64_t kRowsAtOnce = 6 * kRegisterRows;  // Their matrices stay in L2.
+      const Scratch<Real> own(shares_blocks ? plans.samples() * kRowsAtOnce * kPanel<Real> : 0);
+      Gradients found;
+      const IndexRange panels = cell[0].shifted(block.groups.first * layout.group_panels);
+      for (int64_t index = panels.first; index < panels.end(); ++index) {
+        const Panel panel = layout.panel(index);
+        layout.each_slice(cell[1], [&](IndexRange whole, IndexRange wanted) {
+          each_piece(wanted, shares_blocks ? kRowsAtOnce : whole.count, [&](IndexRange rows) {
+            Real* target = shares_blocks ? own.data() : sums_at(block.lane, panel, whole, rows);
+            multiply_slice(block, work, panel, rows, cell[2], target);
+            if (shares_blocks)
+              found += unpack(panel, whole, rows, target, rows.count, cell.place[2]);
+          });
+        });
       }
-      for (int64_t o = 0; weights.data && o < outputs; o += most_depth) {
-        const int64_t depth = std::min(most_depth, outputs - o);
-        this->multiply(
-            {.a = {.data = grads + o, .row_step = grad_products.tile_pitch, .depth_step = 1},
-             .b = {.data = weights.at(point, panel, slot, o), .depth_step = kWidth},
-             .c = {.data = sample, .row_step = samples.tile_pitch},
-             .rows = tiles.count,
-             .width = width,
-             .depth = depth,
-             .accumulate = o > 0,
-             .next_b = weights.at(point, panel, slot, o + depth)});
+      return found;
+    });
+  }
+
+  void multiply_slice(const Block& block, const Workspace& work, Panel panel, IndexRange rows,
+                      IndexRange tiles, Real* target) const {
+    const int64_t group = panel.group - block.groups.first;
+    const auto samples = work.samples.from_channel(group * padded_inputs + panel.first_column);
+    const auto grads = work.products.from_channel(group * padded_outputs + rows.first);
+    for (int64_t i = 0; i < plans.y.samples(); ++i) {
+      each_along_x(work, i, tiles, [&](int64_t point, int64_t slot, IndexRange on_map) {
+        // A product's depth is limited so that its samples stay in L1.
+        const int64_t most =
+            piece_size(std::max<int64_t>(on_map.count, 1), this->max_depth() * 4 / 3);
+        int64_t first = on_map.first;
+        do {
+          this->multiply(
+              {.a = {.data = grads.at(first, point), .row_step = 1, .depth_step = grads.tile_pitch},
+               .b = {.data = samples.at(first, point, slot), .depth_step = samples.tile_pitch},
+               .c = {.data = target, .row_step = panel.width},
+               .rows = rows.count,
+               .width = panel.width,
+               .depth = std::min(most, on_map.end() - first),
+               .accumulate = !shares_blocks || first > on_map.first});
+        } while ((first += most) < on_map.end());
+        target += rows.count * panel.width;
+      });
+    }
+  }
+
+  // Overwrites the samples with their own gradient.
+  void multiply_for_samples(const Block& block, const Workspace& work) const {
+    this->each_panel(block, plans.y.samples(), [&](Panel panel, IndexRange ys, IndexRange tiles) {
+      const int64_t group = panel.group - block.groups.first;
+      const auto samples = work.samples.from_channel(group * padded_inputs + panel.first_column);
+      const auto grads = work.products.from_channel(group * padded_outputs);
+      weights_.each_row(panel, ys, [&](IndexRange rows, int64_t i, const Real* matrices) {
+        each_along_x(work, i, tiles, [&](int64_t point, int64_t slot, IndexRange on_map) {
+          const Real* weights = matrices;
+          matrices += rows.count * panel.width;
+          this->multiply(
+              {.a = {.data = grads.at(on_map.first, point) + rows.first,
+                     .row_step = grads.tile_pitch,
+                     .depth_step = 1},
+               .b = {.data = weights, .depth_step = panel.width},
+               .c = {.data = samples.at(on_map.first, point, slot), .row_step = samples.tile_pitch},
+               .rows = on_map.count,
+               .width = panel.width,
+               .depth = rows.count,
+               .accumulate = rows.first > 0,
+               .next_b = matrices,
+               .fetches_a = plans.uses_winograd()});
+        });
+      });
+    });
+  }
+
+  // With sample i along y, calls `body(point, slot, tiles on the map)` for each sample along x.
+  template <typename Body>
+  void each_along_x(const Workspace& work, int64_t i, IndexRange tiles, Body body) const {
+    const int64_t y_point = plans.y.point_of(i), y_slot = plans.y.slot_of(i);
+    for (int64_t x_point = 0; x_point < plans.x.points(); ++x_point) {
+      for (int64_t x_slot = 0; x_slot < plans.x.slots(); ++x_slot) {
+        body(plans.point_at(y_point, x_point), plans.slot_at(y_slot, x_slot),
+             overlap(tiles, work.tiles.on_map(y_slot, x_slot)));
       }
     }
   }
 
-  int64_t panels_;      // Of a group's input channels.
-  int64_t slice_size_;  // The taps of one panel.
+  Real* sums_at(int64_t lane, Panel panel, IndexRange whole, IndexRange rows) const {
+    const int64_t samples = plans.samples();
+    return &sums_[lane * layout.size(samples) + layout.index(panel, whole, rows.first, samples)];
+  }
+  Real* grad_taps_at(int64_t copy, Panel panel, IndexRange whole, IndexRange rows) const {
+    return &grad_taps_[copy * layout.size(taps()) + layout.index(panel, whole, rows.first, taps())];
+  }
+
+  // From the gradient of some rows of the slice `whole`, whose matrices are `spacing` rows apart.
+  Gradients unpack(Panel panel, IndexRange whole, IndexRange rows, Real* packed, int64_t spacing,
+                   int64_t copy) const {
+    const WeightSlice slice = layout.slice(panel, rows);
+    const auto take = [&](Real* grad) {
+      if (!params.grad_weight.data) return;
+      if (writes_at_once_) return slice.write(params.grad_weight, grad);
+      for (int64_t tap = 0; tap < taps(); ++tap) {
+        add_to(grad_taps_at(copy, panel, whole, rows) + tap * whole.count * panel.width,
+               grad + tap * slice.matrix_size(), slice.matrix_size());
+      }
+    };
+    return unpack_gradient<Real>(plans, params, slice,
+                                 layout.sample_finder(packed, spacing * panel.width), take);
+  }
+
+  // The sum of `body(panel, a slice's rows, some of them)` over the whole weight.
+  template <typename Body>
+  Gradients sum_over_weight(Body body) const {
+    return Grid(threads, {layout.panels()}, {outputs}).sum([&](const Grid::Cell& cell) {
+      Gradients found;
+      for (int64_t index = cell[0].first; index < cell[0].end(); ++index) {
+        layout.each_slice(cell[1], [&](IndexRange whole, IndexRange rows) {
+          found += body(layout.panel(index), whole, rows);
+        });
+      }
+      return found;
+    });
+  }
+
+  // Leaves the sums at zero.
+  Gradients unpack_sums() const {
+    if (!sums_.data()) return {};
+    return sum_over_weight([&](Panel panel, IndexRange whole, IndexRange rows) {
+      const int64_t size = rows.count * panel.width, step = whole.count * panel.width;
+      Real* total = sums_at(0, panel, whole, rows);
+      const auto each_matrix = [&](auto body) {
+        for (int64_t sample = 0; sample < plans.samples(); ++sample) body(sample * step);
+      };
+      for (int64_t lane = 1; lane < lanes_; ++lane) {
+        each_matrix([&, other = sums_at(lane, panel, whole, rows)](int64_t start) {
+          add_to(total + start, other + start, size);
+          if (!writes_at_once_) std::fill_n(other + start, size, Real(0));
+        });
+      }
+      const Gradients found = unpack(panel, whole, rows, total, whole.count, 0);
+      if (!writes_at_once_)
+        each_matrix([&](int64_t start) { std::fill_n(total + start, size, Real(0)); });
+      return found;
+    });
+  }
+
+  void write_weight_gradient() const {
+    sum_over_weight([&](Panel panel, IndexRange whole, IndexRange rows) {
+      const WeightSlice slice = layout.slice(panel, rows);
+      const Zeros<Real> total(taps() * slice.matrix_size());
+      for (int64_t copy = 0; copy < copies_; ++copy) {
+        for (int64_t tap = 0; tap < taps(); ++tap) {
+          add_to(&total[tap * slice.matrix_size()],
+                 grad_taps_at(copy, panel, whole, rows) + tap * whole.count * panel.width,
+                 slice.matrix_size());
+        }
+      }
+      slice.write(params.grad_weight, total.data());
+      return Gradients{};
+    });
+  }
+
+  const bool for_weights_, for_samples_;  // Which of the two kinds of matrix product are needed.
+  const int64_t tiles_at_once_;           // Of the staged images.
+  const int64_t lanes_;                   // Parts of the tiles, each with a gradient of its own.
+  const int64_t copies_;                  // In grad_taps_.
+  const bool writes_at_once_;             // Whether one unpacking gives the weight's gradient.
+  const PackedWeights<Real> weights_;
+  const Scratch<Real> sums_;       // Each lane's gradient of the packed weights.
+  const Scratch<Real> grad_taps_;  // What has been unpacked so far.
 };
 
 }  // namespace fracconv::FRACCONV_ISA

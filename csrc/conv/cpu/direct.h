@@ -31,15 +31,11 @@ class Direct {
                .x = folded_plan(params.geometry, 1, params.grad_field)},
         grouping_{.sources = source_.channels / params.groups,
                   .targets = target_.channels / params.groups},
-        slice_{.first = 0,
-               .rows = params.weight.channels,
-               .row_stride = params.weight.channel_stride(),
-               .columns = params.weight.batch,
-               .column_stride = params.weight.image_size(),
-               .pitch = odd_pitch<Real>(params.weight.batch)},
+        slice_(whole_weight<Real>(params.weight)),
         weight_pitch_(odd_pitch<Real>(target_.channels)),
         weights_size_(plans_.slots() * grouping_.sources * weight_pitch_),
-        cost_(direct_cost<Real>(params, plans_, source_, target_, weights_size_, backward)) {}
+        cost_(direct_cost<Real>(params, plans_, source_, target_, weights_size_, backward,
+                                works_in_place())) {}
 
   double cost() const {
     return grouping_.fits(lanes, params_.groups) ? cost_.rows + cost_.weights : INFINITY;
@@ -47,10 +43,11 @@ class Direct {
 
   void forward() {
     const Scratch<Real> weights(weights_size_);
-    pack_weights<Real>(plans_, params_.weight, slice_, sample_finder(weights.data()));
+    pack_weights<Real>(plans_, params_.weight, slice_,
+                       sample_finder(plans_, slice_, weights.data()));
     const Zeros<Real> bias(weight_pitch_);
     read_bias(params_, {0, target_.channels}, bias.data());
-    run(target_, weights.data(), bias.data(), nullptr);
+    run({target_, weights.data(), bias.data(), nullptr});
   }
 
   void backward() {
@@ -58,33 +55,23 @@ class Direct {
     const Scratch<Real> packed(plans_.slots() * slice_.matrix_size());
     const Zeros<Real> weights(weights_size_), no_bias(weight_pitch_);
     const Zeros<double> totals(correlates ? weights_size_ : 0);
-    pack_weights<Real>(plans_, params_.weight, slice_, sample_finder(packed.data()));
+    pack_weights<Real>(plans_, params_.weight, slice_,
+                       sample_finder(plans_, slice_, packed.data()));
     each_weight([&](int64_t forward, int64_t backward) { weights[backward] = packed[forward]; });
-    run(params_.grad_input, weights.data(), no_bias.data(), correlates ? totals.data() : nullptr);
+    run({params_.grad_input, weights.data(), no_bias.data(), correlates ? totals.data() : nullptr});
     if (!correlates) return;
 
     each_weight([&](int64_t forward, int64_t backward) { packed[forward] = totals[backward]; });
-    const Zeros<Real> grad_taps(params_.weight.pixels() * slice_.matrix_size());
-    FieldGradient field;
-    unpack_gradient(plans_, params_.weight, slice_, sample_finder(packed.data()), grad_taps.data(),
-                    params_.grad_field ? &field : nullptr);
-    if (params_.grad_field) std::copy_n(field.values, 2, params_.grad_field);
-    if (params_.grad_weight.data) slice_.write(params_.grad_weight, grad_taps.data());
+    write_field_gradient(params_, write_unpacked_gradient(plans_, params_, slice_, packed.data()));
   }
 
  private:
-  // Backward at stride 2, the even and the odd pixels of a row are reached by different slots. A
-  // phase is one such set of the target's pixels. Forward, or at stride 1, there is only one.
-  struct Phase {
-    int64_t first, count;
-    std::vector<AdjacentSlots> slots;
+  // Where a window lies in any row, and which slots it reads.
+  struct WindowPlan {
+    int64_t source, target;  // Its first pixel in each.
+    int count;
+    IndexRange slots;  // In along_x_.
   };
-
-  auto sample_finder(Real* packed) const {
-    return [=, this](int64_t i, int64_t j) {
-      return packed + plans_.slot_at(i, j) * slice_.matrix_size();
-    };
-  }
 
   // The weights that a window reads are (slot, source within the group, target's channel).
   int64_t weight_index(int64_t slot, int64_t source, int64_t target) const {
@@ -120,11 +107,13 @@ class Direct {
     if ((target - offset) % plan.stride) return std::nullopt;
     return (target - offset) / plan.stride;
   }
-  // In pixels, from one of a phase's pixels to the next.
+  // In pixels, from one of a window's pixels to the next.
   int64_t source_step() const { return backward_ ? 1 : plans_.x.stride; }
   int64_t target_step() const { return backward_ ? plans_.x.stride : 1; }
 
-  Phase phase_from(int64_t first) const {
+  // Backward at stride 2, the even and the odd pixels of a row are reached by different slots, so
+  // they get windows of their own. This plans those for the pixels that are like `first`.
+  void plan_windows(int64_t first) {
     std::vector<AdjacentSlots> found;
     for (int index = 0, slots = plans_.x.slots(); index < slots; ++index) {
       const int slot = backward_ ? slots - 1 - index : index;  // From left to right in the source.
@@ -138,145 +127,246 @@ class Direct {
         joined = found.insert(joined, {.offset = *offset, .count = 0, .weights = {}});
       joined->weights[joined->count++] = weight_index(plans_.slot_at(0, slot), 0, 0);
     }
-    return {.first = first,
-            .count = ceil_div(target_.width - first, target_step()),
-            .slots = std::move(found)};
+    const int64_t all = ceil_div(target_.width - first, target_step()), step = source_step();
+    for (int64_t start = 0, count; start < all; start += count) {
+      count = window_size(all - start);
+      const int64_t before = along_x_.size();
+      for (AdjacentSlots slots : found) {
+        for (int k = 0; k < count + slots.count - 1; ++k)
+          slots.on_map |= IndexRange{0, source_.width}.holds((start + k) * step + slots.offset)
+                          << k;
+        if (slots.on_map) along_x_.push_back(slots);
+      }
+      windows_.push_back({.source = start * step,
+                          .target = first + start * target_step(),
+                          .count = int(count),
+                          .slots = {before, int64_t(along_x_.size()) - before}});
+    }
   }
 
-  typename RowRing<Real>::Extent ring_extent() const {
+  // Whether the windows can work on the maps themselves. If not, rows pass through copies.
+  bool works_in_place() const {
+    return grouping_.is_depthwise() && source_.channels_last && target_.channels_last &&
+           target_.channels >= lanes && source_.dtype != DType::float16;
+  }
+
+  typename RowRing<Real>::Extent ring_extent(int64_t threads) const {
     constexpr int64_t kRingBytes = 640 << 10;  // Within a core's L2 cache.
     constexpr int64_t kLeastStream = 64;       // Pixels of a plane.
-    const auto reach = [](const AxisPlan& plan) {
-      return std::max(-plan.reads.front().offset[0], plan.reads.back().offset[0]);
-    };
-    const int64_t rows = std::min<int64_t>(2 * reach(plans_.y) + 1, source_.height);
-    const int64_t left = reach(plans_.x) / target_step() + 1;
-    const int64_t right = left + kWindowOverrun * source_step();
+    constexpr int64_t kRowsForAThread = 4;     // So that their shares come out near even.
+    const int64_t rows = std::min<int64_t>(
+        2 * plans_.y.reach() + 1 + (at_once() - 1) * plans_.y.stride, source_.height);
     // Every plane is a stream through memory, and the processor can only fetch ahead in a few, so
     // they are taken one vector at a time. Otherwise it takes as many channels as fit the cache.
-    int64_t targets = lanes;
-    if (source_.channels_last || target_.channels_last || source_.pixels() < kLeastStream) {
-      constexpr int64_t kTargetRows = 2;  // One that is written, and one that is read.
-      const int64_t bytes_each =
-          (rows * grouping_.sources + kTargetRows) * sizeof(Real) * (left + source_.width + right);
-      const int64_t most =
-          std::max<int64_t>({kRingBytes / bytes_each, 4 * lanes / grouping_.sources, lanes});
-      targets = round_up(piece_size(target_.channels, most), lanes);
-    }
-    return {.rows = rows, .left = left, .right = right, .targets = targets};
+    if (!source_.channels_last && !target_.channels_last && source_.pixels() >= kLeastStream)
+      return {.rows = rows, .targets = lanes};
+    constexpr int64_t kTargetRows = 2;  // One that is written, and one that is read.
+    const int64_t bytes_each =
+        (rows * grouping_.sources + kTargetRows) * sizeof(Real) * source_.width;
+    const int64_t fitting =
+        std::max<int64_t>({kRingBytes / bytes_each, 4 * lanes / grouping_.sources, lanes});
+    const int64_t pieces =
+        std::max(works_in_place() ? 1 : ceil_div(target_.channels, fitting),
+                 kRowsForAThread * (threads - 1) / (target_.batch * target_.height) + 1);
+    return {.rows = rows, .targets = round_up(ceil_div(target_.channels, pieces), lanes)};
   }
-  // The target's channels are taken in this many pieces.
-  int64_t pieces() const { return ceil_div(target_.channels, extent_.targets); }
+  // Of the target's rows.
+  int64_t at_once() const {
+    constexpr int64_t kRowsInPlace = 4;
+    return works_in_place() ? kRowsInPlace : rows_at_once(target_);
+  }
+  // The target's channels are taken in this many pieces. In place, each has at least a vector.
+  int64_t pieces() const {
+    return ceil_div(target_.channels - (works_in_place() ? target_.channels % lanes : 0),
+                    extent_.targets);
+  }
 
-  // Convolves into `result` if that is present, and correlates into `totals` if those are.
-  void run(const Map& result, const Real* weights, const Real* bias, double* totals) {
-    for (int64_t first = 0; first < target_step(); ++first) phases_.push_back(phase_from(first));
-    extent_ = ring_extent();
-    const int64_t rows = target_.batch * pieces() * target_.height;
-    const int64_t parts = threads_for(cost_.rows);
+  struct Job {
+    const Map& result;  // Convolves into this, if it is present,
+    const Real *weights, *bias;
+    double* totals;  // and correlates into these, if they are.
+  };
+
+  void run(const Job& job) {
+    for (int64_t first = 0; first < target_step(); ++first) plan_windows(first);
+    const int64_t threads = threads_for(cost_.rows);
+    extent_ = ring_extent(threads);
+    const Grid grid(threads, {target_.batch * pieces() * target_.height});
     // The first thread adds to `totals` itself, and each other one to a copy.
-    const Zeros<double> copies(totals ? (parts - 1) * weights_size_ : 0);
-    parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        run_rows(part_of(rows, parts, part), result, weights, bias,
-                 totals && part > 0 ? &copies[(part - 1) * weights_size_] : totals);
+    const int64_t others = job.totals ? grid.size() - 1 : 0;
+    const Scratch<double> copies(others * weights_size_);
+    grid.run([&](const Grid::Cell& cell) {
+      Job own = job;
+      if (job.totals && cell.place[0] > 0) {
+        own.totals = &copies[(cell.place[0] - 1) * weights_size_];
+        std::fill_n(own.totals, weights_size_, 0.0);
       }
+      if constexpr (std::is_same_v<Real, float>) {
+        if (works_in_place() && source_.dtype == DType::bfloat16)
+          return run_rows<BFloat16>(cell[0], own);
+      }
+      run_rows<Real>(cell[0], own);
     });
-    for (int64_t copy = 0; totals && copy < parts - 1; ++copy)
-      add_to(totals, &copies[copy * weights_size_], weights_size_);
+    if (others == 0) return;
+    Grid(others > 1 ? threads : 1, {weights_size_, lanes}).run([&](const Grid::Cell& cell) {
+      for (int64_t copy = 0, first = cell[0].first; copy < others; ++copy)
+        add_to(job.totals + first, &copies[copy * weights_size_ + first], cell[0].count);
+    });
   }
 
-  // Lists the rows on the map that row y of the target reads, and returns their number.
-  size_t find_rows(RowRing<Real>& ring, int64_t y, int64_t first_channel,
-                   SourceRow<Real>* found) const {
-    size_t count = 0;
-    for (int slot = 0; slot < plans_.y.slots(); ++slot) {
-      const int64_t source_y = source_of(plans_.y, slot, y).value_or(-1);
-      if (source_y < 0 || source_y >= source_.height) continue;
-      const Real* pixels = ring.row(source_y);
-      for (int64_t i = 0; i < grouping_.sources; ++i) {
-        found[count++] = {.pixels = pixels + i * lanes,
-                          .weights = weight_index(plans_.slot_at(slot, 0), i, first_channel)};
-      }
+  // One row of the target, for some of its channels.
+  template <typename T>
+  struct Row {
+    std::span<const SourceRow<T>> sources;
+    T *result, *input;  // Either may be null.
+  };
+  // Rows that each window goes down together, since they read much the same pixels.
+  template <typename T>
+  struct Band {
+    std::span<const Row<T>> rows;
+    int64_t source_pitch, target_pitch;
+    IndexRange channels;
+    std::array<std::span<const std::byte>, 3> next;
+  };
+
+  template <typename T>
+  __attribute__((noinline)) void run_band(const Band<T> band, const Job job, Real* sums) const {
+    // In place there is no padding, so the last vector moves back over some channels that are done.
+    const int64_t last_vector =
+        works_in_place() ? band.channels.count - lanes : band.channels.count;
+    // Each window fetches a share of the rows that come next, in the order of memory. The
+    // processor cannot foresee that from the windows' own scattered reads.
+    const int64_t calls = windows_.size() * ceil_div(band.channels.count, lanes) * band.rows.size();
+    Fetcher fetchers[] = {{band.next[0], calls}, {band.next[1], calls}, {band.next[2], calls}};
+    for (const WindowPlan& plan : windows_) {
+      Window<T> window{.along_x = {along_x_.data() + plan.slots.first, size_t(plan.slots.count)},
+                       .rows = {},
+                       .source_start = 0,
+                       .source_pitch = band.source_pitch,
+                       .source_step = source_step() * band.source_pitch,
+                       .target = nullptr,
+                       .target_step = target_step() * band.target_pitch,
+                       .count = plan.count};
+      const int64_t place = plan.target * band.target_pitch;
+      with_window_width(plan.count, [&](auto pixels) FRACCONV_LAMBDA {
+        for (int64_t next = 0; next < band.channels.count; next += lanes) {
+          const int64_t c = std::min(next, last_vector);
+          window.source_start = plan.source * band.source_pitch + c * grouping_.sources;
+          for (const Row<T>& row : band.rows) {
+            window.rows = row.sources;
+            fetchers[0].fetch_some();
+            if (row.result) {
+              fetchers[1].fetch_some();
+              window.target = row.result + place + c;
+              window.template convolve<pixels.value>(job.weights + c,
+                                                     load(job.bias + band.channels.first + c));
+            }
+            if (row.input) {
+              fetchers[2].fetch_some();
+              window.target = row.input + place + c;
+              window.template correlate<pixels.value>(sums + c, next - c);
+            }
+          }
+        }
+      });
     }
-    return count;
+  }
+
+  // The memory that these rows of the target are the first to need: of the source, the result and
+  // the input. Nothing, if the maps are in cache already or pass through copies.
+  template <typename T>
+  std::array<std::span<const std::byte>, 3> first_needed_by(int64_t image, IndexRange band,
+                                                            const Job& job) const {
+    constexpr int64_t kCachedBytes = 4 << 20;
+    if (!works_in_place() || pieces() > 1 || source_.size() * int64_t{sizeof(T)} < kCachedBytes)
+      return {};
+    const auto rows_of = [&](const Map& map, int64_t top, int64_t end) {
+      const IndexRange rows = overlap({0, map.data ? map.height : 0}, {top, end - top});
+      return std::as_bytes(
+          std::span(map.as<T>() + (rows.count ? map.index(image, 0, rows.first * map.width) : 0),
+                    rows.count * map.width * map.channels));
+    };
+    const auto source_end = [&, stride = plans_.y.stride, reach = plans_.y.reach()](int64_t row) {
+      return (backward_ ? (row + reach) / stride : row * stride + reach) + 1;
+    };
+    return {rows_of(source_, source_end(band.first - 1), source_end(band.end() - 1)),
+            rows_of(job.result, band.first, band.end()), rows_of(target_, band.first, band.end())};
   }
 
   // Rows are numbered down an image, then over the pieces of its channels, then over the images.
-  void run_rows(IndexRange rows, const Map& result, const Real* weights, const Real* bias,
-                double* totals) const {
-    // The weight's gradient is summed in Real for this many windows, and then added to the totals
-    // in double. One running sum would lose precision.
+  // Unless it works in place, T is Real.
+  template <typename T>
+  void run_rows(IndexRange rows, const Job& job) const {
+    // The weight's gradient is summed in Real for about this many windows, and then added to the
+    // totals in double. One running sum would lose precision.
     constexpr int kWindowsPerSum = 256;
 
-    const int64_t pieces = this->pieces(), pitch = odd_pitch<Real>(extent_.targets);
-    const int64_t vector_pitch = grouping_.sources * lanes;  // In the ring, by vector of targets.
-    const int64_t row_size = (target_.width + kWindowOverrun * target_step()) * pitch;
-    const int64_t write_at_once = result.data ? rows_at_once(result) : 1;
-    RowRing<Real> ring(source_, grouping_, extent_);
-    const Scratch<Real> result_rows(result.data ? write_at_once * row_size : 0);
-    const Zeros<Real> input_row(totals ? row_size : 0), sums(totals ? weights_size_ : 0);
-    const Scratch<SourceRow<Real>> source_rows(plans_.y.slots() * grouping_.sources);
-    const Scratch<AdjacentSlots> on_map(plans_.x.slots());
-    std::vector<int> windows_summed(pieces);
+    const bool copies = !works_in_place();
+    const Map& result = job.result;
+    const int64_t pieces = this->pieces();
+    const int64_t pitch = copies ? odd_pitch<Real>(extent_.targets) : target_.channels;
+    const int64_t row_size = target_.width * pitch, at_once = this->at_once();
+    std::optional<RowRing<Real>> ring;
+    if (copies) ring.emplace(source_, grouping_, extent_);
+    const Scratch<Real> result_rows(copies && result.data ? at_once * row_size : 0);
+    const Scratch<Real> input_rows(copies && job.totals ? at_once * row_size : 0);
+    const Zeros<Real> sums(job.totals ? weights_size_ : 0);
+    const Scratch<SourceRow<T>> sources(at_once * plans_.y.slots() * grouping_.sources);
+    const Scratch<Row<T>> band(at_once);
+    std::vector<int64_t> windows_summed(pieces);
     const auto move_sums = [&](IndexRange channels) {
       for (int64_t start = channels.first; start < weights_size_; start += weight_pitch_) {
-        for (int64_t i = start; i < start + channels.count; ++i) totals[i] += sums[i], sums[i] = 0;
+        for (int64_t i = start; i < start + channels.count; ++i)
+          job.totals[i] += sums[i], sums[i] = 0;
       }
     };
 
-    for (int64_t row = rows.first, unwritten = 0; row < rows.end(); ++row) {
-      const auto [image, piece, y] = unravel(row, {target_.batch, pieces, target_.height});
+    for (int64_t next = rows.first, count; next < rows.end(); next += count) {
+      const auto [image, piece, top] = unravel(next, {target_.batch, pieces, target_.height});
+      count = std::min({at_once, target_.height - top, rows.end() - next});
       const int64_t first = piece * extent_.targets;
-      const IndexRange channels{first, std::min(extent_.targets, target_.channels - first)};
-      int& summed = windows_summed[piece];
-      if (row == rows.first || y == 0) ring.select(image, channels);
-      const size_t row_count = find_rows(ring, y, first, source_rows.data());
-      if (totals) {
-        copy_region<true>(target_, {.image = image, .rows = {y, 1}, .channels = channels},
-                          input_row.data(), pitch);
-      }
-
-      for (const Phase& phase : phases_) {
-        each_window(phase.count, [&](int64_t start, auto pixels) {
-          const int64_t x = start * source_step();
-          const auto touches_map = [&](const AdjacentSlots& slots) {
-            const int64_t leftmost = x + slots.offset, loads = pixels + slots.count - 1;
-            return leftmost < source_.width && leftmost + (loads - 1) * source_step() >= 0;
-          };
-          const AdjacentSlots* on_map_end =
-              std::copy_if(phase.slots.begin(), phase.slots.end(), on_map.data(), touches_map);
-          Window<Real> window{.along_x = {on_map.data(), on_map_end},
-                              .rows = {source_rows.data(), row_count},
-                              .source_start = x * ring.pitch(),
-                              .source_pitch = ring.pitch(),
-                              .source_step = source_step() * ring.pitch(),
-                              .target = nullptr,
-                              .target_step = target_step() * pitch};
-          const int64_t place = (phase.first + start * target_step()) * pitch;
-          for (int64_t c = 0; c < channels.count; c += lanes, window.source_start += vector_pitch) {
-            if (result.data) {
-              window.target = &result_rows[unwritten * target_.width * pitch + place + c];
-              window.template convolve<pixels.value>(weights + c, load(bias + first + c));
-            }
-            if (totals) {
-              window.target = &input_row[place + c];
-              window.template correlate<pixels.value>(&sums[c]);
-            }
+      const Region region{
+          .image = image,
+          .rows = {top, count},
+          .channels = {first, piece + 1 < pieces ? extent_.targets : target_.channels - first}};
+      if (copies && (next == rows.first || top == 0)) ring->select(image, region.channels);
+      if (input_rows.data()) copy_region<true>(target_, region, input_rows.data(), pitch);
+      const auto row_of = [&](const Map& map, int64_t y) {
+        return map.as<T>() + map.index(region.image, first, y * map.width);
+      };
+      SourceRow<T>* end = sources.data();
+      for (int64_t y = top; y < top + count; ++y) {
+        const auto target_in = [&](const Map& map, const Scratch<Real>& copy) {
+          return copies ? reinterpret_cast<T*>(&copy[(y - region.rows.first) * row_size])
+                        : row_of(map, y);
+        };
+        const SourceRow<T>* const begin = end;
+        for (int slot = 0; slot < plans_.y.slots(); ++slot) {
+          const int64_t source_y = source_of(plans_.y, slot, y).value_or(-1);
+          if (source_y < 0 || source_y >= source_.height) continue;
+          const T* pixels =
+              copies ? reinterpret_cast<const T*>(ring->row(source_y)) : row_of(source_, source_y);
+          for (int64_t i = 0; i < grouping_.sources; ++i) {
+            *end++ = {.pixels = pixels + i * lanes,
+                      .weights = weight_index(plans_.slot_at(slot, 0), i, first)};
           }
-          if (totals && ++summed == kWindowsPerSum) move_sums(channels), summed = 0;
-        });
+        }
+        band[y - top] = {.sources = {begin, end},
+                         .result = result.data ? target_in(result, result_rows) : nullptr,
+                         .input = job.totals ? target_in(target_, input_rows) : nullptr};
       }
-
-      const bool is_last = y + 1 == target_.height || row + 1 == rows.end();
-      if (result.data && (++unwritten == write_at_once || is_last)) {
-        const IndexRange finished{.first = y + 1 - unwritten, .count = unwritten};
-        copy_region<false>(result, {.image = image, .rows = finished, .channels = channels},
-                           result_rows.data(), pitch);
-        unwritten = 0;
-      }
+      run_band<T>({.rows = {band.data(), size_t(count)},
+                   .source_pitch = copies ? ring->pitch() : source_.channels,
+                   .target_pitch = pitch,
+                   .channels = region.channels,
+                   .next = first_needed_by<T>(image, {top + count, count}, job)},
+                  job, sums.data());
+      int64_t& summed = windows_summed[piece];
+      if (job.totals && (summed += count * windows_.size()) >= kWindowsPerSum)
+        move_sums(region.channels), summed = 0;
+      if (result_rows.data()) copy_region<false>(result, region, result_rows.data(), pitch);
     }
-    if (totals) move_sums({0, target_.channels});
+    if (job.totals) move_sums({0, target_.channels});
   }
 
   const ConvParams& params_;
@@ -287,7 +377,8 @@ class Direct {
   WeightSlice slice_;  // The whole weight.
   int64_t weight_pitch_, weights_size_;
   DirectCost cost_;
-  std::vector<Phase> phases_;
+  std::vector<WindowPlan> windows_;
+  std::vector<AdjacentSlots> along_x_;
   typename RowRing<Real>::Extent extent_;
 };
 

@@ -36,6 +36,7 @@ struct Product {
   int64_t slots = 1;
   bool accumulate;
   const Real* next_b = nullptr;  // Fetched into the cache meanwhile, as much of it as B holds.
+  bool fetches_a = false;        // Whether A's next rows are too. They must run along the depth.
 };
 
 // With kPairs, each lane holds two bfloat16 numbers that are adjacent along the depth.
@@ -57,7 +58,7 @@ FRACCONV_INLINE void multiply_rows(const Product<Real>& product, int64_t first_r
   const int64_t b_step = product.b.depth_step;
   Real* c = product.c.data + first_row * product.c.row_step;
   Vec<Real> sums[kRows][kVectors];
-#pragma GCC unroll 8
+#pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) sums[row][v] = Real(0);
@@ -73,7 +74,7 @@ FRACCONV_INLINE void multiply_rows(const Product<Real>& product, int64_t first_r
       Vec<Real> columns[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * lanes);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
         const Vec<Real> value = a[row * a_row];
 #pragma GCC unroll 4
@@ -83,7 +84,7 @@ FRACCONV_INLINE void multiply_rows(const Product<Real>& product, int64_t first_r
   }
   const int64_t c_row = product.c.row_step;
   const bool accumulate = product.accumulate;
-#pragma GCC unroll 8
+#pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
@@ -113,11 +114,24 @@ __attribute__((noinline)) void multiply(const Product<Real>& product) {
   // The next B is fetched a little at each step. In pairs, it is not yet rounded to half its size.
   constexpr int kLine = 64 / sizeof(Real);
   const int64_t steps = product.rows / kRegisterRows;
-  const int64_t next_size = (kPairs ? 2 : 1) * product.slots * product.depth * kPanel<Real>;
+  const int64_t next_size =
+      (kPairs ? 2 : 1) * product.slots * product.depth * kVectors * kLanes<Real>;
   const int64_t lines_each = product.next_b ? next_size / kLine / (steps + 1) : 0;
   const Real* next = product.next_b;
-  for (int64_t step = 0; step < steps; ++step) {
+  int64_t step = 0;
+  // Six sums of one vector each would leave the processor waiting for them.
+  for (; kVectors == 1 && step + 2 <= steps; step += 2) {
+    if constexpr (kVectors == 1)
+      multiply_rows<2 * kRegisterRows, 1, kPairs>(product, step * kRegisterRows);
+  }
+  for (; step < steps; ++step) {
     for (int64_t line = 0; line < lines_each; ++line, next += kLine) __builtin_prefetch(next, 0, 2);
+    if (product.fetches_a) {
+      const Real* row = product.a.data + (step + 1) * kRegisterRows * product.a.row_step;
+      for (int i = 0; i < kRegisterRows; ++i, row += product.a.row_step) {
+        for (int64_t k = 0; k < product.depth; k += kLine) __builtin_prefetch(row + k);
+      }
+    }
     multiply_rows<kRegisterRows, kVectors, kPairs>(product, step * kRegisterRows);
   }
   multiply_rest<kRegisterRows - 1, kVectors, kPairs>(product, steps * kRegisterRows);

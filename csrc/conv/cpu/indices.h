@@ -11,12 +11,34 @@ struct IndexRange {
   int64_t first, count;
 
   FRACCONV_INLINE int64_t end() const { return first + count; }
+  FRACCONV_INLINE IndexRange shifted(int64_t by) const { return {first + by, count}; }
+  FRACCONV_INLINE bool holds(int64_t index) const {
+    return uint64_t(index - first) < uint64_t(count);
+  }
 };
+
+// If it is empty, it still starts within `a`, or at its end.
+FRACCONV_INLINE IndexRange overlap(IndexRange a, IndexRange b) {
+  const int64_t first = std::clamp(b.first, a.first, a.end());
+  return {.first = first, .count = std::clamp(b.end(), first, a.end()) - first};
+}
+
+// Calls `body(piece)` over the range, with pieces of `most` and a shorter last one.
+template <typename Body>
+FRACCONV_INLINE void each_piece(IndexRange range, int64_t most, Body body) {
+  for (int64_t first = range.first; first < range.end(); first += most)
+    body(IndexRange{first, std::min(most, range.end() - first)});
+}
 
 // Part `index`, when [0, total) is cut into near-equal `parts` at multiples of `unit`.
 FRACCONV_INLINE IndexRange part_of(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
   const int64_t first = cut(total, parts, index, unit);
   return {.first = first, .count = cut(total, parts, index + 1, unit) - first};
+}
+
+FRACCONV_INLINE IndexRange part_of(IndexRange range, int64_t parts, int64_t index,
+                                   int64_t unit = 1) {
+  return part_of(range.count, parts, index, unit).shifted(range.first);
 }
 
 // The size of the pieces, when `total` is cut into the fewest near-equal ones of at most `most`.

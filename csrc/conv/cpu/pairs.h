@@ -10,6 +10,10 @@
 #include "conv/cpu/gemm.h"
 #include "conv/cpu/indices.h"
 
+#ifdef __AVX512BF16__
+#include <cpuid.h>
+#endif
+
 namespace fracconv::FRACCONV_ISA {
 
 // For the types and processors that have no pairs. It compiles, but is never chosen.
@@ -22,6 +26,16 @@ void multiply_in_pairs(const Product<Real>& product) {
 
 // Intel's cores issue the instruction at half the rate of a multiply-add, which gains nothing.
 inline bool has_fast_pairs() { return kHasBfloat16 && __builtin_cpu_is("amd"); }
+
+// Intel's AMX, which only oneDNN uses.
+inline bool has_matrix_units() {
+  static const bool found = [] {
+    constexpr unsigned kFeatureLeaf = 7, kAmxBfloat16 = 1 << 22;
+    unsigned a, b, c, d;
+    return __get_cpuid_count(kFeatureLeaf, 0, &a, &b, &c, &d) && (d & kAmxBfloat16);
+  }();
+  return found;
+}
 
 FRACCONV_INLINE __m512i rounded(Vec<float> low, Vec<float> high) {
   return __m512i(_mm512_cvtne2ps_pbh(high.raw, low.raw));
@@ -86,6 +100,7 @@ __attribute__((noinline)) inline void multiply_in_pairs(const Product<float>& pr
 #else
 
 inline bool has_fast_pairs() { return false; }
+inline bool has_matrix_units() { return false; }
 
 #endif
 

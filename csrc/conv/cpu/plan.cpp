@@ -30,27 +30,30 @@ AxisPlan interpolated_plan(const Geometry& geometry, int axis) {
   return plan;
 }
 
-// Winograd's weight transform. The three pixels' weights are the coefficients of a polynomial,
-// which is evaluated at each point and divided by the product of its distances to the others.
-double winograd_weight(int point, int pixel) {
-  if (point == kWinogradPoints - 1) return pixel == 2;  // At infinity, the leading coefficient.
-  const double near2 = kNearPoint * kNearPoint, far2 = kFarPoint * kFarPoint;
-  const double places[] = {0, kNearPoint, -kNearPoint, kFarPoint, -kFarPoint};
-  const double near_scale = 2 * near2 * (near2 - far2), far_scale = 2 * far2 * (far2 - near2);
-  const double scales[] = {near2 * far2, near_scale, near_scale, far_scale, far_scale};
-  const double powers[] = {1, places[point], places[point] * places[point]};
-  return powers[pixel] / scales[point];
+// Winograd's weight transform. The pixels' weights are the coefficients of a polynomial, which is
+// evaluated at each point and divided by the product of its distances to the others.
+double winograd_weight(int points, int point, int pixel) {
+  // At infinity, the leading coefficient.
+  if (point == points - 1) return pixel == points - kWinogradOutputs;
+  const auto place = [&](int index) {
+    return index == 0 ? 0 : (index % 2 ? 1 : -1) * winograd_place(points, (index - 1) / 2);
+  };
+  double power = 1, distances = 1;
+  for (int step = 0; step < pixel; ++step) power *= place(point);
+  for (int other = 0; other < points - 1; ++other)
+    distances *= other == point ? 1 : place(point) - place(other);
+  return power / distances;
 }
 
 // Gives the fold back if a tile would hold only one output.
-AxisPlan winograd_plan(const AxisPlan& folded, const Geometry& geometry, int axis) {
+AxisPlan winograd_plan(const AxisPlan& folded, const Geometry& geometry, int axis, int points) {
   AxisPlan plan = empty_plan(geometry, axis);
   int dilation = 0;
   for (const auto& read : folded.reads) {
     dilation = std::gcd(dilation, read.offset[0] - folded.reads[0].offset[0]);
   }
   // A slot's pixels must be as far apart as the centres of the tile's outputs are, in the input.
-  plan.winograd = true;
+  plan.winograd = true, plan.point_count = points;
   plan.spacing = dilation / std::gcd(dilation, plan.stride);
   if (plan.spacing >= plan.outputs) return folded;
   const int gap = plan.spacing * plan.stride;
@@ -64,18 +67,18 @@ AxisPlan winograd_plan(const AxisPlan& folded, const Geometry& geometry, int axi
     const int offset = read.offset[0];
     const auto distance = [&](int slot) { return offset - plan.reads[slot].offset[0]; };
     const auto has_place = [&](int slot) {
-      return distance(slot) % gap == 0 && distance(slot) / gap < kWinogradPixels;
+      return distance(slot) % gap == 0 && distance(slot) / gap <= points - kWinogradOutputs;
     };
     int slot = 0;
     while (slot < plan.slots() && !has_place(slot)) ++slot;
     if (slot == plan.slots()) plan.reads.push_back(unblended(offset, offset + gap));
     places.push_back({.slot = slot, .pixel = distance(slot) / gap});
   }
-  plan.mixing = plan.mixing_slope = Matrix(plan.slots() * kWinogradPoints, folded.mixing.columns);
+  plan.mixing = plan.mixing_slope = Matrix(plan.samples(), folded.mixing.columns);
   for (int pixel = 0; pixel < folded.slots(); ++pixel) {
-    for (int point = 0; point < kWinogradPoints; ++point) {
+    for (int point = 0; point < points; ++point) {
       const int64_t sample = plan.sample_at(places[pixel].slot, point);
-      const double weight = winograd_weight(point, places[pixel].pixel);
+      const double weight = winograd_weight(points, point, places[pixel].pixel);
       for (int64_t tap = 0; tap < folded.mixing.columns; ++tap) {
         plan.mixing(sample, tap) += weight * folded.mixing(pixel, tap);
         plan.mixing_slope(sample, tap) += weight * folded.mixing_slope(pixel, tap);
@@ -151,13 +154,30 @@ double AxisPlan::coverage() const {
   return total / (double(side) * slots());
 }
 
-std::vector<AxisPlan> candidate_plans(const Geometry& geometry, int axis, bool with_slope) {
+int64_t Plans::conflict_distance() const {
+  int64_t top = 0, bottom = 0;
+  for (const auto& read : y.reads) {
+    const int64_t step = read.offset[1] - read.offset[0];
+    const int64_t last = read.offset[0] + std::max(y.points() - 1, 1) * step;
+    top = std::min({top, int64_t{read.offset[0]}, last});
+    bottom = std::max({bottom, int64_t{read.offset[0]}, last});
+  }
+  const int64_t rows = (bottom - top) / (int64_t{y.stride} * y.outputs_per_tile()) + y.spacing;
+  return std::min<int64_t>(rows, y.tiles()) * x.tiles();
+}
+
+std::vector<AxisPlan> candidate_plans(const Geometry& geometry, int axis, bool with_slope,
+                                      int most_points) {
   std::vector<AxisPlan> plans;
-  plans.reserve(3);  // So that `folded` stays valid.
+  plans.reserve(4);  // So that `folded` stays valid.
   const AxisPlan& folded = plans.emplace_back(folded_plan(geometry, axis, with_slope));
   if (folded.slots() > geometry.taps[axis]) plans.push_back(interpolated_plan(geometry, axis));
-  if (folded.slots() > 1) {
-    AxisPlan plan = winograd_plan(folded, geometry, axis);
+  for (const int points : {kShortPoints, kLongPoints}) {
+    // Unless the plans so far need more than this for four outputs, it cannot gain.
+    const int64_t to_beat =
+        plans.back().samples() * kWinogradOutputs / plans.back().outputs_per_tile();
+    if (points > most_points || points >= to_beat) break;
+    AxisPlan plan = winograd_plan(folded, geometry, axis, points);
     if (multiplications(plan) < multiplications(plans.back())) plans.push_back(std::move(plan));
   }
   return plans;

@@ -16,16 +16,9 @@ struct Region {
 // Between a region of the map and buffer[pixel pitch + channel].
 template <bool kReads, typename Real>
 void copy_region(const Map& map, Region region, Real* buffer, int64_t pitch) {
-  const int64_t start =
-      map.index(region.image, region.channels.first, region.rows.first * map.width);
-  with_real_dtype<Real>(map.dtype, [&](auto element) {
-    copy_lanes<kReads>(map.as<decltype(element)>() + start, buffer,
-                       {.lanes = region.channels.count,
-                        .items = region.rows.count * map.width,
-                        .lane_stride = map.channel_stride(),
-                        .item_stride = map.pixel_stride(),
-                        .buffer_pitch = pitch});
-  });
+  copy_pixels<kReads>(map, region.image,
+                      {region.rows.first * map.width, region.rows.count * map.width},
+                      region.channels, buffer, pitch);
 }
 
 // A map that is not channels-last is transposed a square of vectors at a time. One short row would
@@ -48,7 +41,7 @@ struct Grouping {
   }
 };
 
-// The source's latest rows, with zeros on both sides.
+// The source's latest rows.
 //
 // Its channels are laid out to line up with the target's. For each vector of targets, a pixel holds
 // one vector with every lane's first source, one with its second, and so on. With two sources and
@@ -59,33 +52,22 @@ class RowRing {
 
  public:
   struct Extent {
-    int64_t rows;         // That must be at hand together.
-    int64_t left, right;  // Pixels of zeros.
-    int64_t targets;      // The most channels that select() is given.
+    int64_t rows;     // That must be at hand together.
+    int64_t targets;  // The most channels that select() is given.
   };
 
   RowRing(const Map& map, Grouping grouping, Extent extent)
       : map_(map),
         grouping_(grouping),
-        left_(extent.left),
         pitch_(odd_pitch<Real>(extent.targets * grouping.sources)),
-        row_size_((extent.left + map.width + extent.right) * pitch_),
+        row_size_(map.width * pitch_),
         // Room for every group that the targets touch, and for the two vectors that pick() reads.
-        plain_pitch_(
-            grouping.is_depthwise()
-                ? pitch_
-                : odd_pitch<Real>((extent.targets / grouping.targets + 2) * grouping.sources +
-                                  2 * lanes)),
+        plain_pitch_(odd_pitch<Real>((extent.targets / grouping.targets + 2) * grouping.sources +
+                                     2 * lanes)),
         at_once_(rows_at_once(map)),
         held_(std::min(ceil_div(extent.rows - 1, at_once_) + 1, ceil_div(map.height, at_once_))),
         ring_(held_.size() * at_once_ * row_size_),
-        plain_(copies_directly() ? 0 : at_once_ * map.width * plain_pitch_) {
-    for (int64_t row = 0; row < int64_t(held_.size()) * at_once_; ++row) {
-      std::fill_n(&ring_[row * row_size_], left_ * pitch_, Real(0));
-      std::fill_n(&ring_[(row + 1) * row_size_ - extent.right * pitch_], extent.right * pitch_,
-                  Real(0));
-    }
-  }
+        plain_(grouping.is_depthwise() ? 0 : at_once_ * map.width * plain_pitch_) {}
 
   int64_t pitch() const { return pitch_; }
 
@@ -98,39 +80,29 @@ class RowRing {
   // The row's first pixel on the map. It is read if the ring does not hold it.
   const Real* row(int64_t y) {
     const int64_t copy = y / at_once_, top = copy * at_once_, place = copy % held_.size();
-    Real* rows = &ring_[place * at_once_ * row_size_ + left_ * pitch_];
+    Real* rows = &ring_[place * at_once_ * row_size_];
     if (std::exchange(held_[place], top) != top) read(top, rows);
     return rows + (y - top) * row_size_;
   }
 
  private:
-  // Otherwise the rows are first copied to `plain_`, with their channels in the map's order.
-  bool copies_directly() const { return grouping_.is_depthwise() && at_once_ == 1; }
-
   void read(int64_t top, Real* rows) const {
     const int64_t sources = grouping_.sources, count = std::min(at_once_, map_.height - top);
     Region region{.image = image_, .rows = {top, count}, .channels = targets_};
-    if (copies_directly()) return copy_region<true>(map_, region, rows, pitch_);
+    if (grouping_.is_depthwise()) return copy_region<true>(map_, region, rows, pitch_);
+    // Otherwise the rows are first copied to `plain_`, with their channels in the map's order.
     const int64_t first = grouping_.first_source(targets_.first);
     region.channels = {first, grouping_.first_source(targets_.end() - 1) + sources - first};
     copy_region<true>(map_, region, plain_.data(), plain_pitch_);
 
     for (int64_t c = targets_.first; c < targets_.end(); c += lanes, rows += sources * lanes) {
       const Real* source = &plain_[grouping_.first_source(c) - first];
-      const int64_t pitch = pitch_, plain_pitch = plain_pitch_, width = map_.width;
-      const auto spread = [&](int64_t vectors, auto fetch) FRACCONV_LAMBDA {
-        for (int64_t y = 0; y < count; ++y) {
-          Real* pixel = rows + y * row_size_;
-          for (int64_t x = 0; x < width; ++x, source += plain_pitch, pixel += pitch) {
-            for (int64_t i = 0; i < vectors; ++i) store(pixel + i * lanes, fetch(source + i));
-          }
-        }
-      };
-      if (grouping_.is_depthwise()) {
-        spread(1, [](const Real* from) FRACCONV_LAMBDA { return load(from); });
-      } else {
-        spread(sources, [indices = first_sources(c)](const Real* from)
-                            FRACCONV_LAMBDA { return pick(from, indices); });
+      const int64_t pitch = pitch_, plain_pitch = plain_pitch_;
+      const LaneIndices<Real> indices = first_sources(c);
+      Real* pixel = rows;
+      for (int64_t left = count * map_.width; left > 0;
+           --left, source += plain_pitch, pixel += pitch) {
+        for (int64_t i = 0; i < sources; ++i) store(pixel + i * lanes, pick(source + i, indices));
       }
     }
   }
@@ -148,7 +120,7 @@ class RowRing {
 
   const Map& map_;
   Grouping grouping_;
-  int64_t left_, pitch_, row_size_, plain_pitch_, at_once_;
+  int64_t pitch_, row_size_, plain_pitch_, at_once_;
   std::vector<int64_t> held_;  // For each place in the ring, the top one of the rows that it holds.
   Scratch<Real> ring_;
   Zeros<Real> plain_;

@@ -1,6 +1,7 @@
 // The tiles that one thread takes through the dense kernel together.
 #pragma once
 
+#include "common/cpu/vector.h"
 #include "conv/cpu/indices.h"
 #include "conv/cpu/plan.h"
 
@@ -15,17 +16,10 @@ struct Tile {
 // the right of the map are all at one end, and the matrix products can leave them out.
 class TileBlock {
  public:
-  static constexpr int kMostTiles = 96;
-
-  explicit TileBlock(const Plans& plans)
-      : plans_(plans),
-        on_map_{std::vector<IndexRange>(plans.y.slots()),
-                std::vector<IndexRange>(plans.x.slots())} {}
-
   // Tiles are numbered along x, then down y, then over the images.
-  void select(IndexRange numbers) {
+  TileBlock(const Plans& plans, IndexRange numbers)
+      : plans_(plans), on_map_(plans.y.slots() + plans.x.slots()), tiles_(numbers.count) {
     const int64_t across = plans_.x.tiles(), down = plans_.y.tiles();
-    size_ = 0;
     // Adds a tile, and all the selected ones below it.
     const auto add_column = [&](int64_t top) {
       auto [image, y, x] = unravel(top, {/*images=*/0, down, across});
@@ -40,23 +34,30 @@ class TileBlock {
     const int64_t next_row = std::min(round_up(numbers.first + 1, across), tops_end);
     for (int64_t top = next_row; top < tops_end; ++top) add_column(top);
     for (int64_t top = numbers.first; top < next_row; ++top) add_column(top);
-    find_on_map(plans_.y, &Tile::y, on_map_[0]), find_on_map(plans_.x, &Tile::x, on_map_[1]);
+    find_on_map(plans_.y, &Tile::y, &on_map_[0]);
+    find_on_map(plans_.x, &Tile::x, &on_map_[plans.y.slots()]);
   }
 
-  Tile operator[](int64_t index) const { return tiles_[index]; }
+  const Tile* tiles() const { return tiles_.data(); }
   IndexRange all() const { return {.first = 0, .count = size_}; }
 
   // For the block's other tiles, this slot reads only the zeros outside the map.
-  IndexRange on_map(int64_t slot) const {
-    const IndexRange y = on_map_[0][plans_.slot_along(0, slot)];
-    const IndexRange x = on_map_[1][plans_.slot_along(1, slot)];
-    const int64_t first = std::max(y.first, x.first), end = std::min(y.end(), x.end());
-    return {.first = first, .count = std::max<int64_t>(end - first, 0)};
+  IndexRange on_map(int64_t y_slot, int64_t x_slot) const {
+    return overlap(on_map_[y_slot], on_map_[plans_.y.slots() + x_slot]);
+  }
+
+  // The input's row at the tile's first output, counted through all the images.
+  int64_t row_of(Tile tile) const { return tile.image * plans_.y.side + tile.y * plans_.y.stride; }
+  // From the first tile's such row to the last's.
+  IndexRange rows() const {
+    int64_t top = INT64_MAX, bottom = 0;
+    for (int64_t i = 0; i < size_; ++i)
+      top = std::min(top, row_of(tiles_[i])), bottom = std::max(bottom, row_of(tiles_[i]));
+    return {top, bottom - top + plans_.y.outputs_per_tile() * plans_.y.stride};
   }
 
  private:
-  void find_on_map(const AxisPlan& plan, int Tile::* position,
-                   std::vector<IndexRange>& found) const {
+  void find_on_map(const AxisPlan& plan, int Tile::* position, IndexRange* found) const {
     for (int slot = 0; slot < plan.slots(); ++slot) {
       const auto is_outside = [&](int64_t tile) {
         const int centre = tiles_[tile].*position * plan.stride;
@@ -73,22 +74,21 @@ class TileBlock {
   }
 
   const Plans& plans_;
-  std::vector<IndexRange> on_map_[2];  // For each axis and each of its slots.
+  Scratch<IndexRange> on_map_;  // For each slot along y, and then for each along x.
+  Scratch<Tile> tiles_;
   int64_t size_ = 0;
-  Tile tiles_[kMostTiles];
 };
 
-// A block's samples, as (tile, point, slot, channel). Its products are the same with one slot.
+// A block's samples, as (point, tile, slot, channel). Its products are the same with one slot.
 template <typename Real>
 struct BlockValues {
   Real* data;
-  int64_t tile_pitch;
-  int64_t slots = 1;
-  int64_t channels;  // A whole number of vectors.
+  int64_t point_pitch, tile_pitch;
+  int64_t channels;         // A whole number of vectors.
+  int64_t used = channels;  // By the step at hand.
 
-  FRACCONV_INLINE int64_t point_pitch() const { return slots * channels; }
   FRACCONV_INLINE Real* at(int64_t tile, int64_t point, int64_t slot = 0) const {
-    return data + tile * tile_pitch + point * point_pitch() + slot * channels;
+    return data + tile * tile_pitch + point * point_pitch + slot * channels;
   }
   // The same layout, starting at another slot or channel.
   FRACCONV_INLINE BlockValues from_slot(int64_t slot) const {
@@ -99,6 +99,36 @@ struct BlockValues {
     shifted.data += channel;
     return shifted;
   }
+  FRACCONV_INLINE BlockValues only(IndexRange some_channels) const {
+    BlockValues part = from_channel(some_channels.first);
+    part.used = some_channels.count;
+    return part;
+  }
+
+  // Sets `width` channels of a point to zero, in those of `tiles` that are not among `kept`.
+  void clear_outside(IndexRange tiles, IndexRange kept, int64_t point, int64_t width) const {
+    for (int64_t tile = tiles.first; tile < tiles.end(); ++tile) {
+      if (tile == kept.first) tile = kept.end();
+      for (int64_t c = 0; c < width && tile < tiles.end(); c += kLanes<Real>)
+        store(at(tile, point) + c, Vec<Real>(Real(0)));
+    }
+  }
+};
+
+template <typename Real>
+class ValueMemory : public BlockValues<Real> {
+ public:
+  ValueMemory(int64_t points, int64_t tiles, int64_t slots, int64_t width)
+      : BlockValues<Real>{.data = nullptr,
+                          .point_pitch = odd_pitch<Real>(tiles * odd_pitch<Real>(slots * width)),
+                          .tile_pitch = odd_pitch<Real>(slots * width),
+                          .channels = width},
+        memory_(points * this->point_pitch) {
+    this->data = memory_.data();
+  }
+
+ private:
+  Scratch<Real> memory_;
 };
 
 }  // namespace fracconv::FRACCONV_ISA

@@ -34,69 +34,117 @@ struct Blend {
   }
 };
 
-// Winograd's F(4, 3) along one axis: Output(weights x Input(six pixels)) is four outputs of a
-// kernel of three. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", CVPR
-// 2016. The points are 0, a, -a, b, -b and infinity. Opposite points share their even and their odd
-// powers.
+// float64 is for checking results, which does not repay the time to compile F(4, 5) for it.
 template <typename Real>
+constexpr int kMostPoints = sizeof(Real) == 4 ? kLongPoints : kShortPoints;
+
+// The factors of Winograd's transforms. Opposite points make a pair, which shares its even and its
+// odd powers, so the polynomials here are in z squared.
+template <int kPoints>
+struct WinogradFactors {
+  static constexpr int kPairs = kPoints / 2 - 1;
+  // Row k is the polynomial whose roots are all the pairs but k. The last row has them all.
+  double roots[kPairs + 1][kPairs + 1] = {};
+  double powers[kPairs][kWinogradOutputs] = {};  // Of each pair's positive point.
+  double input_gains[kPoints] = {}, output_gains[kPoints] = {};
+
+  constexpr WinogradFactors() {
+    for (int k = 0; k <= kPairs; ++k) {
+      roots[k][0] = 1;
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const double square = winograd_place(kPoints, pair) * winograd_place(kPoints, pair);
+        for (int m = kPairs; pair != k && m >= 0; --m)
+          roots[k][m] = (m ? roots[k][m - 1] : 0) - square * roots[k][m];
+      }
+    }
+    for (const double factor : roots[kPairs]) input_gains[0] += factor * factor;
+    input_gains[kPoints - 1] = input_gains[0], output_gains[0] = output_gains[kPoints - 1] = 1;
+    for (int k = 0; k < kPairs; ++k) {
+      const double place = winograd_place(kPoints, k);
+      for (int m = 0; m < kWinogradOutputs; ++m) powers[k][m] = m ? powers[k][m - 1] * place : 1;
+      for (const int point : {2 * k + 1, 2 * k + 2}) {
+        for (const double factor : roots[k])
+          input_gains[point] += factor * factor * (1 + place * place);
+        for (const double power : powers[k]) output_gains[point] += power * power;
+      }
+    }
+  }
+};
+
+// Winograd's method along one axis: Output(weights x Input(kPoints pixels)) is four outputs of a
+// kernel of kPoints - 3. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks",
+// CVPR 2016.
+template <typename Real, int kPoints>
 struct Winograd {
   using V = Vec<Real>;
-  static constexpr Real a = kNearPoint, b = kFarPoint, aa = a * a, bb = b * b;
+  static constexpr WinogradFactors<kPoints> kFactors{};
+  static constexpr int kPairs = kFactors.kPairs, kLast = kPoints - 1;
+
+  static constexpr Real root(int k, int m) { return Real(kFactors.roots[k][m]); }
+  static constexpr Real power(int k, int m) { return Real(kFactors.powers[k][m]); }
 
   struct Input {
-    static constexpr int kIn = 6, kOut = 6;
-    static FRACCONV_INLINE std::array<V, 6> apply(const V* d) {
-      const V near_even = d[4] - d[2] * bb, near_odd = d[3] - d[1] * bb;
-      const V far_even = d[4] - d[2] * aa, far_odd = d[3] - d[1] * aa;
-      return {d[4] - d[2] * (aa + bb) + d[0] * (aa * bb),
-              near_even + near_odd * a,
-              near_even - near_odd * a,
-              far_even + far_odd * b,
-              far_even - far_odd * b,
-              d[5] - d[3] * (aa + bb) + d[1] * (aa * bb)};
+    static constexpr int kIn = kPoints, kOut = kPoints;
+    static FRACCONV_INLINE std::array<V, kOut> apply(const V* d) {
+      const auto weighted = [](int k, int degree, const V* pixels) FRACCONV_LAMBDA {
+        V sum = pixels[2 * degree];
+#pragma GCC unroll 3
+        for (int m = degree - 1; m >= 0; --m) sum += pixels[2 * m] * root(k, m);
+        return sum;
+      };
+      std::array<V, kOut> t;
+      t[0] = weighted(kPairs, kPairs, d), t[kLast] = weighted(kPairs, kPairs, d + 1);
+#pragma GCC unroll 3
+      for (int k = 0; k < kPairs; ++k) {
+        const V even = weighted(k, kPairs - 1, d + 2), odd = weighted(k, kPairs - 1, d + 1);
+        t[2 * k + 1] = even + odd * power(k, 1), t[2 * k + 2] = even + odd * -power(k, 1);
+      }
+      return t;
     }
   };
   struct InputTransposed {
-    static constexpr int kIn = 6, kOut = 6;
-    static constexpr Real gain(int i) {
-      if (i == 0 || i == 5) return 1 + (aa + bb) * (aa + bb) + aa * bb * aa * bb;
-      return i < 3 ? (1 + aa) * (1 + bb * bb) : (1 + bb) * (1 + aa * aa);
-    }
-    static FRACCONV_INLINE std::array<V, 6> apply(const V* t) {
-      const V near_even = t[1] + t[2], near_odd = (t[1] - t[2]) * a;
-      const V far_even = t[3] + t[4], far_odd = (t[3] - t[4]) * b;
-      return {t[0] * (aa * bb),
-              t[5] * (aa * bb) - near_odd * bb - far_odd * aa,
-              t[0] * -(aa + bb) - near_even * bb - far_even * aa,
-              near_odd + far_odd - t[5] * (aa + bb),
-              t[0] + near_even + far_even,
-              t[5]};
+    static constexpr int kIn = kPoints, kOut = kPoints;
+    static constexpr Real gain(int i) { return Real(kFactors.input_gains[i]); }
+    static FRACCONV_INLINE std::array<V, kOut> apply(const V* t) {
+      std::array<V, kOut> d;
+#pragma GCC unroll 4
+      for (int m = 0; m <= kPairs; ++m)
+        d[2 * m] = t[0] * root(kPairs, m), d[2 * m + 1] = t[kLast] * root(kPairs, m);
+#pragma GCC unroll 3
+      for (int k = 0; k < kPairs; ++k) {
+        const V even = t[2 * k + 1] + t[2 * k + 2], odd = t[2 * k + 1] - t[2 * k + 2];
+#pragma GCC unroll 3
+        for (int m = 0; m < kPairs; ++m)
+          d[2 * m + 2] += even * root(k, m), d[2 * m + 1] += odd * (root(k, m) * power(k, 1));
+      }
+      return d;
     }
   };
   struct Output {
-    static constexpr int kIn = 6, kOut = 4;
-    static constexpr Real gain(int i) {
-      if (i == 0 || i == 5) return 1;
-      return i < 3 ? (1 + aa) * (1 + aa * aa) : (1 + bb) * (1 + bb * bb);
-    }
-    static FRACCONV_INLINE std::array<V, 4> apply(const V* m) {
-      const V near_even = m[1] + m[2], near_odd = m[1] - m[2];
-      const V far_even = m[3] + m[4], far_odd = m[3] - m[4];
-      return {m[0] + near_even + far_even, near_odd * a + far_odd * b,
-              near_even * aa + far_even * bb, m[5] + near_odd * (aa * a) + far_odd * (bb * b)};
+    static constexpr int kIn = kPoints, kOut = kWinogradOutputs;
+    static constexpr Real gain(int i) { return Real(kFactors.output_gains[i]); }
+    static FRACCONV_INLINE std::array<V, kOut> apply(const V* t) {
+      std::array<V, kOut> y{t[0], Real(-0.0), Real(-0.0), t[kLast]};  // Adding -0 compiles away.
+#pragma GCC unroll 3
+      for (int k = 0; k < kPairs; ++k) {
+        const V even = t[2 * k + 1] + t[2 * k + 2], odd = t[2 * k + 1] - t[2 * k + 2];
+        y[0] += even, y[1] += odd * power(k, 1);
+        y[2] += even * power(k, 2), y[3] += odd * power(k, 3);
+      }
+      return y;
     }
   };
   struct OutputTransposed {
-    static constexpr int kIn = 4, kOut = 6;
-    static FRACCONV_INLINE std::array<V, 6> apply(const V* y) {
-      const V near_even = y[0] + y[2] * aa, near_odd = y[1] + y[3] * aa;
-      const V far_even = y[0] + y[2] * bb, far_odd = y[1] + y[3] * bb;
-      return {y[0],
-              near_even + near_odd * a,
-              near_even - near_odd * a,
-              far_even + far_odd * b,
-              far_even - far_odd * b,
-              y[3]};
+    static constexpr int kIn = kWinogradOutputs, kOut = kPoints;
+    static FRACCONV_INLINE std::array<V, kOut> apply(const V* y) {
+      std::array<V, kOut> t;
+      t[0] = y[0], t[kLast] = y[3];
+#pragma GCC unroll 3
+      for (int k = 0; k < kPairs; ++k) {
+        const V even = y[0] + y[2] * power(k, 2), odd = y[1] + y[3] * power(k, 2);
+        t[2 * k + 1] = even + odd * power(k, 1), t[2 * k + 2] = even + odd * -power(k, 1);
+      }
+      return t;
     }
   };
 };
@@ -106,19 +154,19 @@ struct Winograd {
 template <typename Real, typename AlongY, typename AlongX, typename In, typename Out>
 FRACCONV_INLINE void transform(const AlongY& along_y, const AlongX& along_x, In in, Out out) {
   Vec<Real> between[AlongY::kOut][AlongX::kIn];
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (int j = 0; j < AlongX::kIn; ++j) {
     Vec<Real> column[AlongY::kIn];
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int i = 0; i < AlongY::kIn; ++i) column[i] = in(i, j);
     const auto results = along_y.apply(column);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int i = 0; i < AlongY::kOut; ++i) between[i][j] = results[i];
   }
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (int i = 0; i < AlongY::kOut; ++i) {
     const auto results = along_x.apply(between[i]);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int j = 0; j < AlongX::kOut; ++j) out(i, j, results[j]);
   }
 }

@@ -72,6 +72,17 @@ struct WeightSlice {
   }
 };
 
+// With the output channels as its columns.
+template <typename Real>
+WeightSlice whole_weight(const Map& weight) {
+  return {.first = 0,
+          .rows = weight.channels,
+          .row_stride = weight.channel_stride(),
+          .columns = weight.batch,
+          .column_stride = weight.image_size(),
+          .pitch = odd_pitch<Real>(weight.batch)};
+}
+
 // Gives the address of tap (a, b)'s matrix in a copy of the slice.
 template <typename Real>
 auto tap_finder(const Map& weight, const WeightSlice& slice, Real* taps) {
@@ -80,14 +91,28 @@ auto tap_finder(const Map& weight, const WeightSlice& slice, Real* taps) {
   };
 }
 
-// `sample(i, j)` is where the matrix of the i-th sample along y and j-th along x goes. Without
-// Winograd's method, the matrices must follow each other in memory.
+// Likewise for the matrices of the samples, if they follow each other.
+template <typename Real>
+auto sample_finder(const Plans& plans, const WeightSlice& slice, Real* first) {
+  return [first, size = slice.matrix_size(), across = plans.x.samples()](int64_t i, int64_t j) {
+    return first + (i * across + j) * size;
+  };
+}
+
+// Whether the samples' matrices are the taps', in the order of a copy of the slice.
+template <typename Sample>
+bool holds_taps(const Plans& plans, const WeightSlice& slice, Sample sample) {
+  const auto* last = sample(plans.y.samples() - 1, plans.x.samples() - 1);
+  return plans.keeps_taps() && last - sample(0, 0) == (plans.samples() - 1) * slice.matrix_size();
+}
+
+// `sample(i, j)` is where the matrix of the i-th sample along y and j-th along x goes.
 template <typename Real, typename Sample>
 void pack_weights(const Plans& plans, const Map& weight, const WeightSlice& slice, Sample sample) {
-  if (plans.keeps_taps()) return slice.read(weight, sample(0, 0));
+  if (holds_taps(plans, slice, sample)) return slice.read(weight, sample(0, 0));
   const Scratch<Real> taps(weight.pixels() * slice.matrix_size());
   slice.read(weight, taps.data());
-  mix<Real>(plans.y.mixing, plans.x.mixing, slice.matrix_size(),
+  mix<Real>(plans.y.mixing, {0, plans.y.samples()}, plans.x.mixing, slice.matrix_size(),
             tap_finder(weight, slice, taps.data()), sample);
 }
 
@@ -102,23 +127,35 @@ struct FieldGradient {
   }
 };
 
-// `sample(i, j)` holds the gradient of the packed weights. Adds what follows from it to
-// `grad_taps`, a copy of the slice, and to `field` along the axes that do not interpolate. Either
-// may be null. Returns how much cancelled in the taps' gradient.
-template <typename Real, typename Sample>
-Cancellation unpack_gradient(const Plans& plans, const Map& weight, const WeightSlice& slice,
-                             Sample sample, Real* grad_taps, FieldGradient* field) {
+// What a backward pass, or a part of it, finds besides the gradients of the input and the weight.
+struct Gradients {
+  FieldGradient field;
+  Cancellation of_input, of_weight;
+
+  void operator+=(const Gradients& other) {
+    field += other.field, of_input += other.of_input, of_weight += other.of_weight;
+  }
+};
+
+// `sample(i, j)` holds the gradient of the packed weights. Calls `take` with the taps' gradient, as
+// a copy of the slice. The field's follows too, along the axes that do not interpolate.
+template <typename Real, typename Sample, typename Take>
+Gradients unpack_gradient(const Plans& plans, const ConvParams& params, const WeightSlice& slice,
+                          Sample sample, Take take) {
+  const Map& weight = params.weight;
   const AxisPlan &y = plans.y, &x = plans.x;
+  const bool for_field = params.grad_field && !(y.interpolates && x.interpolates);
+  const bool mixes = !holds_taps(plans, slice, sample);
   const int64_t size = weight.pixels() * slice.matrix_size();
-  const Scratch<Real> mixed(size), taps(field ? size : 0);
+  const Scratch<Real> mixed(mixes || for_field ? size : 0), taps(for_field ? size : 0);
   Matrix squares(plans.uses_winograd() ? y.mixing.rows : 0, x.mixing.rows);
   for (int64_t i = 0; i < squares.rows; ++i) {
     for (int64_t j = 0; j < squares.columns; ++j)
       squares(i, j) = dot(sample(i, j), sample(i, j), slice.matrix_size());
   }
   const auto mix_back = [&](const Matrix& along_y, const Matrix& along_x) {
-    mix<Real>(along_y.transposed(), along_x.transposed(), slice.matrix_size(), sample,
-              tap_finder(weight, slice, mixed.data()));
+    mix<Real>(along_y.transposed(), {0, along_y.columns}, along_x.transposed(), slice.matrix_size(),
+              sample, tap_finder(weight, slice, mixed.data()));
     Cancellation found;
     if (!plans.uses_winograd()) return found;
     for (int64_t i = 0; i < squares.rows; ++i) {
@@ -129,23 +166,37 @@ Cancellation unpack_gradient(const Plans& plans, const Map& weight, const Weight
     return found;
   };
 
-  const bool mixes = !plans.keeps_taps();
-  Cancellation of_taps;
-  if (mixes && (grad_taps || plans.uses_winograd())) of_taps = mix_back(y.mixing, x.mixing);
-  if (grad_taps) add_to(grad_taps, mixes ? mixed.data() : sample(0, 0), size);
-  if (!field || (y.interpolates && x.interpolates)) return of_taps;
+  Gradients found;
+  if (mixes) found.of_weight = mix_back(y.mixing, x.mixing);
+  take(mixes ? mixed.data() : sample(0, 0));
+  if (!for_field) return found;
 
   slice.read(weight, taps.data());
   for (int axis = 0; axis < 2; ++axis) {
     if (plans.along(axis).interpolates) continue;
-    field->cancellation[axis] +=
-        axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
+    Cancellation& cancelled = found.field.cancellation[axis];
+    cancelled = axis ? mix_back(y.mixing, x.mixing_slope) : mix_back(y.mixing_slope, x.mixing);
     // A slope is a difference of neighbours, which on a smooth map cancels by any method. Its error
     // need only be small beside the neighbours themselves.
-    field->cancellation[axis].results += of_taps.results;
-    field->values[axis] += dot(taps.data(), mixed.data(), size);
+    cancelled.results += found.of_weight.results;
+    found.field.values[axis] = dot(taps.data(), mixed.data(), size);
   }
-  return of_taps;
+  return found;
+}
+
+// For a slice whose gradient is complete in `packed`.
+template <typename Real>
+Gradients write_unpacked_gradient(const Plans& plans, const ConvParams& params,
+                                  const WeightSlice& slice, Real* packed) {
+  return unpack_gradient<Real>(plans, params, slice, sample_finder(plans, slice, packed),
+                               [&](Real* grad_taps) {
+                                 if (params.grad_weight.data)
+                                   slice.write(params.grad_weight, grad_taps);
+                               });
+}
+
+inline void write_field_gradient(const ConvParams& params, const Gradients& found) {
+  if (params.grad_field) std::copy_n(found.field.values, 2, params.grad_field);
 }
 
 template <typename Real>
