@@ -21,7 +21,7 @@ from benchmarks.records import keep
 from fracconv import frac_conv2d
 from tools.toolchain import find_cxx
 
-STEPS, SUMS, LANES = 500_000, 16, 16
+STEPS, SUMS, LANES = 5_000_000, 16, 16
 INSTRUCTIONS = {torch.float32: "vfmadd231ps", torch.bfloat16: "vdpbf16ps"}
 
 

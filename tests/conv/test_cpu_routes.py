@@ -155,6 +155,19 @@ def test_torch_gets_only_what_it_can_be_trusted_with(device):
         check(device, (1, 6, 69, 36), 18, (3, 5), dtype=torch.bfloat16, **options)
 
 
+@pytest.mark.once_per_kind
+def test_a_long_sum_stays_away_from_torch(device):
+    # Through oneDNN, this weight's gradient errs by more than the tolerance.
+    x, grad = (laid_out(torch.randn(1, size, 1100, 1100), "channels_last") for size in (3, 8))
+    weight = torch.randn(8, 3, 1, 3)
+    with through_torch(ALWAYS):
+        found = value_and_gradients(lambda w: frac_conv2d(x, w, field=3), [weight], grad)[1]
+    padded = torch.nn.functional.pad(x.double(), (1, 1))
+    taps = [padded[0, :, :, tap : tap + 1100].flatten(1) for tap in range(3)]
+    expected = torch.stack([grad[0].double().flatten(1) @ tap.T for tap in taps], 2)
+    assert_within_tolerance(found, expected[:, :, None])
+
+
 def test_autocast_does_not_reach_torchs_convolution_inside_the_op(device):
     x, weight = torch.randn(2, 8, 9, 9), torch.randn(8, 8, 3, 3)
     with through_torch(ALWAYS), torch.autocast("cpu", torch.bfloat16):
