@@ -33,7 +33,9 @@ def _load(traced: bool) -> ModuleType:
 
     (ROOT / "build").mkdir(exist_ok=True)
     with FileLock(ROOT / "build" / "emulator.lock"):
-        spec = importlib.util.spec_from_file_location("_emulator", build(traced))
+        # pybind11 hands back the module that it made before, if the name is the same.
+        name = "traced._emulator" if traced else "_emulator"
+        spec = importlib.util.spec_from_file_location(name, build(traced))
         assert spec
         assert spec.loader
         emulator = importlib.util.module_from_spec(spec)

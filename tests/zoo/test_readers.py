@@ -206,7 +206,7 @@ def test_a_coco_crowd_is_marked(tmp_path):
         ("voc", "ImageSets/Main/val.txt", "d\ngone", r"val\.txt: the image gone is missing"),
         ("coco", TRAIN_JSON, '{"images":\n[', r"2017\.json, line 2: broken JSON"),
         ("coco", TRAIN_JSON, "[" * 100_000, r"2017\.json: nested too deeply"),
-        ("yolo", "data.yaml", "train: " + "[" * 500, r"data\.yaml: nested too deeply"),
+        ("yolo", "data.yaml", "train:\n" + "- " * 100_000, r"data\.yaml: nested too deeply"),
         ("yolo", "data.yaml", "train: images/train\nnc: 1e12", "nc must be a number from 1"),
         ("voc", "Annotations/d.xml", "<a>" * 100_000, r"d\.xml: broken XML"),
         ("voc", "Annotations/d.xml", voc_xml([("a", "1,250", 1, 2, 3)]), "found '1,250'"),
