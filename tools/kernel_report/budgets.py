@@ -13,7 +13,7 @@ _LIMITS = {
     ("depthwise", "forward"): (1, 16, 1.15, 2.9, 1.02, 90, 0),
     ("depthwise", "backward"): (2, 12, 1.15, 1.75, 1.05, 150, 0.6),
     ("depthwise-learned", "forward"): (1, 8, 1.15, 2.9, 1.02, 90, 0),
-    ("depthwise-learned", "backward"): (3, 8, 1.15, 1.75, 1.05, 150, 0.6),
+    ("depthwise-learned", "backward"): (3, 7, 1.15, 1.75, 1.05, 150, 0.6),
     ("dense", "forward"): (5, 8, 13, 16, 1.02, 600, 1),
     ("dense", "backward"): (8, 8, 16, 20, 1.02, 1350, 5),
     ("dense-learned", "forward"): (8, 4, 16, 25, 1.02, 600, 1),
