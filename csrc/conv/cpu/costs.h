@@ -121,7 +121,7 @@ inline double torch_cost(const ConvParams& params, const Plans& plans, bool back
   const double all = kCallTorch + moving_cost<float>(params, 9, 45) +
                      plans.slots() * vectors *
                          (multiply_add * outputs + reordering + (plans.keeps_taps() ? 0 : folding));
-  constexpr double kBackwardProduct = 1.3;  // Against a forward one.
+  constexpr double kBackwardProduct = 2;  // Against a forward one. At stride 2 it can be far more.
   return backward && params.grad_input.data ? kBackwardProduct * all : all;
 }
 

@@ -204,8 +204,8 @@ class DensePass : protected DenseChoice<Real> {
 
   // With too few tiles for blocks of their own, or with weights that would not stay in cache.
   bool should_share_blocks(int64_t tiles) const {
-    constexpr int64_t kSecondCache = 512 << 10, kLastCache = 6 << 20;
-    constexpr int64_t kLeastTilesEach = 48;
+    constexpr int64_t kSecondCache = 1536 << 10, kLastCache = 6 << 20;
+    constexpr int64_t kLeastTilesEach = 24;
     const Grid grid = lanes_for(tiles);
     if (grid.size() < threads || tiles < grid.parts(1) * kLeastTilesEach) return true;
     const bool one_block = params.input.batch * plans.tiles_per_image() <= 2 * kLeastSharedTiles;

@@ -20,6 +20,8 @@ struct WeightLayout {
   int64_t most_rows;  // Of a slice.
   int64_t group_panels = ceil_div(columns, kPanel<Real>);
   int64_t padded_columns = round_up(columns, kLanes<Real>);
+  // Panels are made as equal as they can be, since threads may get one each.
+  int64_t panel_width = round_up(ceil_div(columns, group_panels), kLanes<Real>);
 
   struct Panel {
     int64_t group, first_column, width;  // The width is in whole vectors.
@@ -27,8 +29,8 @@ struct WeightLayout {
   // Panels are numbered through all the groups.
   int64_t panels() const { return params.groups * group_panels; }
   Panel panel(int64_t index) const {
-    const int64_t first = index % group_panels * kPanel<Real>;
-    return {index / group_panels, first, std::min<int64_t>(kPanel<Real>, padded_columns - first)};
+    const int64_t first = index % group_panels * panel_width;
+    return {index / group_panels, first, std::min(panel_width, padded_columns - first)};
   }
 
   WeightSlice slice(Panel panel, IndexRange some_rows) const {

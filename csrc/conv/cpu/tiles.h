@@ -78,7 +78,7 @@ class TileSteps {
   struct Scattering {
     IndexRange rows;        // This thread adds only to these, and measures the tiles in them.
     ptrdiff_t to_gradient;  // In bytes, from a pixel that is found to its gradient.
-    bool for_input, for_field;
+    bool has_all_rows, for_input, for_field;
   };
 
  public:
@@ -113,6 +113,7 @@ class TileSteps {
       const int64_t end = cell[1].end() == rows.count ? kFar : rows.first + cell[1].end();
       const Scattering task{.rows = {top, end - top},
                             .to_gradient = intptr_t(grad_input.data) - intptr_t(found_in.data),
+                            .has_all_rows = grid.parts(1) == 1,
                             .for_input = grad_input.data != nullptr,
                             .for_field = input.data != nullptr};
       Gradients found;
@@ -252,9 +253,9 @@ class TileSteps {
     V terms = Real(0), results[3] = {Real(0), Real(0), Real(0)};
     V slopes[2] = {Real(0), Real(0)}, slope_terms = Real(0), slope_results = Real(0);
     for (int64_t tile = tiles.first; tile < tiles.end(); ++tile) {
-      const bool measures = task.rows.holds(block_.row_of(all[tile]));
-      unsigned own_rows = 0;
-      for (int i = 0; i < kRows; ++i)
+      const bool measures = task.has_all_rows || task.rows.holds(block_.row_of(all[tile]));
+      unsigned own_rows = task.has_all_rows && task.for_input ? ~0u : 0;
+      for (int i = 0; i < kRows && !task.has_all_rows; ++i)
         own_rows |= unsigned(task.for_input && task.rows.holds(find.row(all[tile], i))) << i;
       if (!own_rows && !measures) continue;
       const auto pixels = find(all[tile]);
