@@ -20,7 +20,7 @@ class Mutation(NamedTuple):
 
 
 BARRIER = r"__syncthreads\(\);"
-DEPTHWISE, POOL = "conv/cuda/depthwise_3x3.cu", "assign/cuda/dynamic_k_pool.cuh"
+DEPTHWISE, POOL = "conv/cuda/depthwise/three_by_three.cu", "assign/cuda/dynamic_k_pool.cuh"
 # By the tests that must catch them.
 MUTATIONS = {
     "tests/simam": [
@@ -38,13 +38,13 @@ MUTATIONS = {
         Mutation("removed barrier", DEPTHWISE, BARRIER + r"(?=\s+const auto work)"),
         Mutation("removed barrier", DEPTHWISE, BARRIER + r"(?=\s+}\s+// The last outputs)"),
         Mutation("removed barrier", DEPTHWISE, BARRIER + r"(?=\s+if \(threadIdx.x == 0\))"),
-        Mutation("removed barrier", "conv/cuda/depthwise_sums.cuh", BARRIER),
+        Mutation("removed barrier", "conv/cuda/depthwise/sums.cuh", BARRIER),
         Mutation("off-by-one bound", DEPTHWISE, r"< columns.end", "<= columns.end"),
-        Mutation("lost gap", "conv/cuda/depthwise_schedule.cuh", r"\? 0 : gap", "? 0 : 0"),
+        Mutation("lost gap", "conv/cuda/depthwise/schedule.cuh", r"\? 0 : gap", "? 0 : 0"),
         Mutation(
-            "short delay", "conv/cuda/depthwise_rows.cuh", r"delay \* pitch", "delay / 2 * pitch"
+            "short delay", "conv/cuda/depthwise/rows.cuh", r"delay \* pitch", "delay / 2 * pitch"
         ),
-        Mutation("wrong reduction", "conv/cuda/depthwise_sums.cuh", r"field, 1,", "field, 2,"),
+        Mutation("wrong reduction", "conv/cuda/depthwise/sums.cuh", r"field, 1,", "field, 2,"),
     ],
     "tests/assign": [
         Mutation("removed barrier", "assign/cuda/claims.cuh", BARRIER + r"(?=\s+count_ = smaller)"),
@@ -69,17 +69,24 @@ MUTATIONS = {
             r"(?<=team_sum\(field_sum, )(.*?)kThreads",
             r"\1kThreads / 2",
         ),
-        Mutation("removed barrier", "conv/cuda/fused.cuh", BARRIER + r"(?=\s+parity_)"),
-        Mutation("removed barrier", "conv/cuda/fused.cuh", BARRIER + r"(?=\s+move_to)"),
-        Mutation("removed barrier", "conv/cuda/mma_gradients.cuh", BARRIER),
-        Mutation("late copy", "conv/cuda/mma_gradients.cuh", r"wait_prior\(1\)", "wait_prior(2)"),
+        Mutation("removed barrier", "conv/cuda/fused/fused.cuh", BARRIER + r"(?=\s+parity_)"),
+        Mutation("removed barrier", "conv/cuda/fused/fused.cuh", BARRIER + r"(?=\s+move_to)"),
+        Mutation("removed barrier", "conv/cuda/fused/mma_gradients.cuh", BARRIER),
         Mutation(
-            "off-by-one bound", "conv/cuda/reach.cuh", r"offset < kLength", "offset <= kLength"
+            "late copy", "conv/cuda/fused/mma_gradients.cuh", r"wait_prior\(1\)", "wait_prior(2)"
         ),
-        Mutation("wrong reduction", "conv/cuda/mma_gradients.cu", r"part < parts", "part < 1"),
+        Mutation(
+            "off-by-one bound",
+            "conv/cuda/fused/reach.cuh",
+            r"offset < kLength",
+            "offset <= kLength",
+        ),
+        Mutation(
+            "wrong reduction", "conv/cuda/fused/mma_gradients.cu", r"part < parts", "part < 1"
+        ),
         Mutation(
             "buffer reused too soon",
-            "conv/cuda/wgmma.cu",
+            "conv/cuda/fused/wgmma.cu",
             r"kWeightBuffers = 3",
             "kWeightBuffers = 2",
         ),

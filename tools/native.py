@@ -10,6 +10,8 @@ setup.py and the tests' emulator use the same rules. A source's folder says how 
     csrc/OP/cuda/*.cu   Kernels, built for every architecture. A line such as
                         `// Architectures: sm_90a` in the file replaces that list, and
                         `// Architectures: from sm_80` leaves out the older ones.
+
+A cuda folder may have subfolders.
 """
 
 import argparse
@@ -123,13 +125,14 @@ def bindings(csrc: Path = CSRC, *, cuda: bool) -> list[Path]:
     shared = sorted(csrc.glob("*/*.cpp"))
     if not cuda:
         return shared
-    own = [source for source in sorted(csrc.glob("*/cuda/*.cpp")) if source.name != "module.cpp"]
+    own = [source for source in sorted(csrc.glob("*/cuda/**/*.cpp")) if source.name != "module.cpp"]
     return [source for source in shared if (source.parent / "cuda").is_dir()] + own
 
 
 def cuda_kernels(csrc: Path = CSRC) -> list[Path]:
     """The ops' kernels. Those in `common` ask the real GPU about itself."""
-    return [source for source in sorted(csrc.glob("*/cuda/*.cu")) if source.parts[-3] != "common"]
+    sources = sorted(csrc.glob("*/cuda/**/*.cu"))
+    return [source for source in sources if not source.is_relative_to(csrc / "common")]
 
 
 def architectures_of(source: Path, wanted: list[str]) -> list[str]:
@@ -180,10 +183,12 @@ def build_cuda(
     nvcc = [cuda.nvcc, "-O3", f"-Xcompiler={','.join(HOST)}", "-Xfatbin=-compress-all"]
     if strict:
         nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
-    for source in sorted(CSRC.glob("*/cuda/*.cu")):
+    for source in sorted(CSRC.glob("*/cuda/**/*.cu")):
         names = architectures_of(source, architectures)
         targets = [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names]
-        maths = ["--fmad=false"] if source.parts[-3] in NO_FUSED_MULTIPLY_ADD else []
+        maths = (
+            ["--fmad=false"] if source.relative_to(CSRC).parts[0] in NO_FUSED_MULTIPLY_ADD else []
+        )
         library.add(source, [*nvcc, *maths, *targets])
     # A private, static runtime: torch's own may be of another major version.
     runtime = ["-lcudart_static", "-ldl", "-lrt", "-pthread", "-Wl,--exclude-libs,ALL"]

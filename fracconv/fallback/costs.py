@@ -14,7 +14,7 @@ from fracconv.fallback.onednn import SAFE_GROUPED_PADDING
 from fracconv.layout import is_channels_last
 
 # What each step costs, in multiply-adds of a float32 conv2d. They were fitted to the times of every
-# route on 356 of the sweep's races, on one AMD core with AVX-512.
+# route on 356 of the sweep's timings, on one AMD core with AVX-512.
 _SAMPLE = 50  # Interpolating one sample.
 _ROW = 350  # Starting a row of samples that lie next to each other.
 _TAP = 500_000  # The calls of torch that one tap takes.

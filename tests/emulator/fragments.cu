@@ -1,5 +1,5 @@
 // Runs one tensor-core instruction's stand-in in one warp, for test_fragments.py.
-#include "conv/cuda/tensor_cores.cuh"
+#include "conv/cuda/fused/tensor_cores.cuh"
 
 namespace fracconv {
 namespace {

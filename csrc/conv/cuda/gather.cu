@@ -1,5 +1,6 @@
 // Sampling (interpolating a map at every tap) and spreading (its transpose, with the field's
-// gradient). They serve the columns, and the depthwise calls that depthwise_3x3.cu does not take.
+// gradient). They serve the columns, and the depthwise calls that depthwise/three_by_three.cu does
+// not take.
 //
 // A thread owns 16 bytes of one pixel's channels and loops over the taps, so every access is a
 // coalesced vector. Each tap costs at most four loads, mostly from cache, at any field. Memory

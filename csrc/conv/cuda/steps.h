@@ -45,7 +45,7 @@ struct FoldParams {
 void fold_weight(const FoldParams& params, Context& context);
 void unfold_weight(const FoldParams& params, Context& context);
 
-// The fused kernels interpolate straight into the tensor cores. fused_binding.cpp checks their
+// The fused kernels interpolate straight into the tensor cores. fused/binding.cpp checks their
 // limits. Each has a `fill`: the share of the GPU's multiply-adds during a call that are wanted,
 // rather than spent on padding a tile or lost to idle multiprocessors.
 

@@ -68,7 +68,7 @@ def fill(kernel: str, result: str, input: Tensor, weight: Tensor, settings: Sett
     """The share of the GPU's multiply-adds that `kernel` would spend on `result`, not on padding.
 
     Raises a ValueError with the reason if it cannot take the call. The limits on shapes stand in
-    csrc/conv/cuda/fused_binding.cpp.
+    csrc/conv/cuda/fused/binding.cpp.
     """
     generation = generation_of(input.device)
     if generation != 9 if kernel == "wgmma" else generation < 8:

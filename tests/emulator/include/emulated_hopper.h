@@ -1,4 +1,4 @@
-// The instructions of csrc/conv/cuda/hopper.cuh, as NVIDIA's PTX manual describes them.
+// The instructions of csrc/conv/cuda/fused/hopper.cuh, as NVIDIA's PTX manual describes them.
 //
 // A product reads shared memory as late as it may, at the wait, so that a buffer reused too soon
 // shows.

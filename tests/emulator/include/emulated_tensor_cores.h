@@ -1,5 +1,5 @@
-// The instructions of csrc/conv/cuda/tensor_cores.cuh. tests/emulator/test_fragments.py holds their
-// register layouts to the ones that NVIDIA publishes.
+// The instructions of csrc/conv/cuda/fused/tensor_cores.cuh. tests/emulator/test_fragments.py holds
+// their register layouts to the ones that NVIDIA publishes.
 #pragma once
 
 #include <array>

@@ -6,7 +6,7 @@
 // tiles of 32 to 128 columns, by skipping groups of 32.
 //
 // Architectures: from sm_80
-#include "conv/cuda/fused.cuh"
+#include "conv/cuda/fused/fused.cuh"
 
 namespace fracconv {
 namespace {

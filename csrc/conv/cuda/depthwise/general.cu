@@ -1,11 +1,11 @@
-// Depthwise convolution on a GPU, with no columns and no library call. depthwise_3x3.cu takes the
+// Depthwise convolution on a GPU, with no columns and no library call. three_by_three.cu takes the
 // usual case. This is the general one, for any taps, stride and dtype, which works channels-last.
 //
 // The output, the input's gradient and the field's are the gathers of cuda/gather.cu, weighted by
 // the taps. For the weight's gradient a block takes one tap, up to 128 bytes of channels and a
 // band of pixels, and leaves a partial sum; the taps of a band run side by side, so all but the
 // first read it from L2.
-#include "conv/cuda/depthwise_3x3.h"
+#include "conv/cuda/depthwise/three_by_three.h"
 #include "conv/cuda/gather.cuh"
 
 namespace fracconv {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/cuda/reduce.cuh"
-#include "conv/cuda/depthwise_tiling.cuh"
+#include "conv/cuda/depthwise/tiling.cuh"
 
 namespace fracconv::depthwise_3x3 {
 

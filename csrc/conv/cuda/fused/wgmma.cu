@@ -2,8 +2,8 @@
 // tap. A block of eight warps stays on its multiprocessor, and takes tiles of 96 or 128 columns.
 //
 // Architectures: sm_90a
-#include "conv/cuda/fused.cuh"
-#include "conv/cuda/hopper.cuh"
+#include "conv/cuda/fused/fused.cuh"
+#include "conv/cuda/fused/hopper.cuh"
 
 namespace fracconv {
 namespace {

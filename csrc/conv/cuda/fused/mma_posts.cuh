@@ -4,7 +4,7 @@
 // other. Posts are numbered along a band, and on through all bands and images.
 #pragma once
 
-#include "conv/cuda/reach.cuh"
+#include "conv/cuda/fused/reach.cuh"
 
 namespace fracconv {
 

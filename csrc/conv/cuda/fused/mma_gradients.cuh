@@ -15,7 +15,7 @@
 #pragma once
 
 #include "common/cuda/pack.cuh"
-#include "conv/cuda/mma_posts.cuh"
+#include "conv/cuda/fused/mma_posts.cuh"
 
 namespace fracconv {
 

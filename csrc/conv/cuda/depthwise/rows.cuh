@@ -2,7 +2,7 @@
 // that the block shares, and through a delay line of its own.
 #pragma once
 
-#include "conv/cuda/depthwise_schedule.cuh"
+#include "conv/cuda/depthwise/schedule.cuh"
 
 namespace fracconv::depthwise_3x3 {
 

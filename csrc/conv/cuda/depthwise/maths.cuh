@@ -1,9 +1,9 @@
 // The arithmetic of the 3 x 3 depthwise kernel, row by row. The steps, and r and n, are those at
-// the top of depthwise_3x3.cu.
+// the top of three_by_three.cu.
 #pragma once
 
-#include "conv/cuda/depthwise_rows.cuh"
-#include "conv/cuda/depthwise_sums.cuh"
+#include "conv/cuda/depthwise/rows.cuh"
+#include "conv/cuda/depthwise/sums.cuh"
 
 namespace fracconv::depthwise_3x3 {
 

@@ -2,8 +2,8 @@
 // the map that they read is laid out in shared memory.
 #pragma once
 
+#include "conv/cuda/fused/tensor_cores.cuh"
 #include "conv/cuda/steps.h"
-#include "conv/cuda/tensor_cores.cuh"
 
 namespace fracconv {
 

@@ -4,7 +4,7 @@
 //
 // The product has a row for each pixel and a column for each output channel. A block takes a tile
 // of it: 32 pixels for each warp, by up to 128 columns. It sums in "stages", each one row of taps
-// over a few input channels. During a stage, the next one's weights and window (fused_window.cuh)
+// over a few input channels. During a stage, the next one's weights and window (window.cuh)
 // are copied in. Half precision interpolates in half precision, and float32 multiplies in TF32.
 //
 // mma.cu and wgmma.cu each supply a `Cores`, which multiplies with that generation's instructions:
@@ -18,7 +18,7 @@
 #pragma once
 
 #include "common/cuda/pack.cuh"
-#include "conv/cuda/fused_window.cuh"
+#include "conv/cuda/fused/window.cuh"
 
 namespace fracconv {
 

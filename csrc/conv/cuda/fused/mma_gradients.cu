@@ -6,8 +6,8 @@
 // products of an ordinary 3 x 3, and the field's takes 12 / 9 of them.
 //
 // Architectures: from sm_80
+#include "conv/cuda/fused/mma_gradients.cuh"
 #include "conv/cuda/gather.cuh"
-#include "conv/cuda/mma_gradients.cuh"
 
 namespace fracconv {
 namespace {

@@ -1,4 +1,4 @@
-// Depthwise convolution with 3 x 3 taps at stride 1. depthwise_tiling.cuh says who owns what.
+// Depthwise convolution with 3 x 3 taps at stride 1. tiling.cuh says who owns what.
 //
 // A thread walks down its column with the weights in registers, and interpolates along one axis at
 // a time. Say that the outer taps along y lie n + f rows from the centre. At row r it
@@ -11,15 +11,15 @@
 //                         + (1 - f) bottom[y + n] + f bottom[y + n + 1].
 //
 // The earlier terms wait in a delay line. That is 17 multiplications and additions an output at any
-// field, and each row is read once, whatever the layout. depthwise_schedule.cuh says what happens
+// field, and each row is read once, whatever the layout. schedule.cuh says what happens
 // when n outgrows the line.
 //
 // The input's gradient is the same walk over the output's gradient, with the weights flipped. Its
 // product with the input x is the loss, to first order. So a weight's gradient is the sum over r of
 // a sample from step 1 times x interpolated along y, and the field's follows from the slopes of the
 // two interpolations. The backward kernel adds those up on its way, with x in the delay line too.
-#include "conv/cuda/depthwise_3x3.h"
-#include "conv/cuda/depthwise_maths.cuh"
+#include "conv/cuda/depthwise/maths.cuh"
+#include "conv/cuda/depthwise/three_by_three.h"
 
 namespace fracconv::depthwise_3x3 {
 namespace {

@@ -2,7 +2,7 @@
 // own versions of them.
 #pragma once
 
-#include "conv/cuda/tensor_cores.cuh"
+#include "conv/cuda/fused/tensor_cores.cuh"
 
 namespace fracconv {
 

@@ -4,7 +4,7 @@
 // Neighbouring threads take neighbouring columns, so the writes are coalesced.
 //
 // Architectures: from sm_80
-#include "conv/cuda/fused.cuh"
+#include "conv/cuda/fused/fused.cuh"
 
 namespace fracconv {
 namespace {

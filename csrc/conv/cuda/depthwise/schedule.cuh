@@ -6,7 +6,7 @@
 // fewer columns to stage. When it is wider still, a walk takes only some of the rows.
 #pragma once
 
-#include "conv/cuda/depthwise_tiling.cuh"
+#include "conv/cuda/depthwise/tiling.cuh"
 #include "conv/taps.h"
 
 namespace fracconv::depthwise_3x3 {

@@ -7,7 +7,7 @@
 // for the outer rows of taps the same again one row of the map further down.
 #pragma once
 
-#include "conv/cuda/reach.cuh"
+#include "conv/cuda/fused/reach.cuh"
 
 namespace fracconv {
 
