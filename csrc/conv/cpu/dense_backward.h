@@ -16,10 +16,6 @@ class DenseBackward : DensePass<Real> {
   using typename Pass::Block, typename Pass::Workspace;
   using Panel = typename WeightLayout<Real>::Panel;
 
-  // A lane adds up this many blocks' gradients of the packed weights before they are unpacked. One
-  // running sum over a large batch would lose precision.
-  static constexpr int64_t kBlocksPerSum = 24;
-
  public:
   DenseBackward(const ConvParams& conv, DenseChoice<Real> choice)
       : Pass(conv, choice, /*backward=*/true,
@@ -66,7 +62,7 @@ class DenseBackward : DensePass<Real> {
           Gradients own;
           work.steps.read_output_gradient(grad_output.images(group), work.products);
           if (for_weights_) {
-            work.steps.gather(input.images(group), work.samples);
+            work.steps.gather(input.images(group), work.samples, /*by_panels=*/true);
             own += multiply_for_weights(block, work);
           }
           if (for_samples_) {
@@ -90,8 +86,11 @@ class DenseBackward : DensePass<Real> {
  private:
   int64_t taps() const { return params.weight.pixels(); }
   int64_t first_block() const { return piece_size(tiles_at_once_, this->tiles_per_block()); }
+  // One running sum over a large batch would lose precision, and Winograd's method magnifies that.
+  // But a sum that ends within the staged images hands threads pixels that another has in cache.
   int64_t tiles_per_sum() const {
-    return shares_blocks ? INT64_MAX / 2 : lanes_ * kBlocksPerSum * this->tiles_per_block();
+    const int64_t blocks = plans.points() > kShortPoints ? 24 : plans.uses_winograd() ? 64 : 256;
+    return shares_blocks ? INT64_MAX / 2 : lanes_ * blocks * this->tiles_per_block();
   }
   bool unpacks_once() const {
     return params.input.batch * plans.tiles_per_image() <=

@@ -2,6 +2,7 @@
 // its products to outputs. The backward pass takes both in the other direction.
 #pragma once
 
+#include "conv/cpu/gemm.h"
 #include "conv/cpu/tile_block.h"
 #include "conv/cpu/transforms.h"
 #include "conv/cpu/weights.h"
@@ -86,8 +87,14 @@ class TileSteps {
   TileSteps(const Plans& plans, const TileBlock& block, int64_t threads, int64_t most_channels)
       : plans_(plans), block_(block), threads_(threads), zeros_(most_channels) {}
 
-  void gather(Images<Real> input, BlockValues<Real> samples) const {
-    by_tiles(samples).run([&](const Grid::Cell& cell) {
+  // If threads go on to take a panel of these channels each, they should gather that same panel.
+  void gather(Images<Real> input, BlockValues<Real> samples, bool by_panels = false) const {
+    const int64_t tiles = block_.all().count;
+    const Grid grid =
+        by_panels && samples.channels > kPanel<Real>
+            ? Grid(threads_, {.total = tiles, .overhead = tiles / 4}, {samples.channels, lanes})
+            : by_tiles(samples);
+    grid.run([&](const Grid::Cell& cell) {
       each_slot([&](int64_t slot, const Tap<double>& down, const Tap<double>& across) {
         with_input_transforms<false>(down, across, false, [&]<typename Y, typename X>(Y y, X x) {
           from_pixels(y, x,
