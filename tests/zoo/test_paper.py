@@ -107,7 +107,7 @@ def test_a_stopped_table_carries_on_and_other_flags_get_other_runs(
 
 
 def test_a_failed_run_gives_its_cause(tmp_path):
-    with pytest.raises(UserError, match="No such option: --epoch"):
+    with pytest.raises(UserError, match=r"No such option\W+epoch\b"):
         paper._detect(["train", "demo", "--epoch=1"], tmp_path / "log.txt", 1)
 
 

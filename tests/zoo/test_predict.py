@@ -144,7 +144,7 @@ def test_predictions_are_in_original_upright_pixels_and_the_layout_is_kept(capsy
 
 
 def test_the_checkpoints_bands_and_stretch_hold_until_a_flag_overrides_them(model, capsys):
-    cv2.imwrite("a.png", scene(128, 64, BOX) * np.uint16(4))  # OpenCV takes the first for blue.
+    cv2.imwrite("a.png", scene(128, 64, BOX).astype("u2") * 4)  # OpenCV reads it as BGR.
     model.rendering = Rendering((0, 1000), (3, 2, 1))
     assert (find("a.png"), listed("box")) == (None, [(BOX,)])
     assert "1 image: stretched to 8 bits" in capsys.readouterr().err
