@@ -1,8 +1,9 @@
-"""Keeps conv2d on a CPU away from three faults of oneDNN, all seen in torch 2.14.
+"""Keeps conv2d on a CPU away from four faults of oneDNN, all seen in torch 2.14.
 
 In bfloat16 it gets the weight's gradient wrong at some shapes, and never returns from some
 depthwise kernels that are padded by 7 pixels or more. In float32 too, a strided output that is one
-pixel wide can be wrong where a group has a single input channel.
+pixel wide can be wrong where a group has a single input channel, and a weight's gradient that
+sums over many pixels rounds more than we promise.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from fracconv.backends import is_eager, is_exporting, is_learning
 
 # That of a 7 x 7 kernel, the widest that ordinary networks give it.
 SAFE_GROUPED_PADDING = 3
+# The error grows with the root of the pixels summed, and passes 1e-5 at about twice this many.
+MOST_PIXELS_IN_A_SUM = 2**17
 
 Pair = Sequence[int]
 
@@ -46,6 +49,13 @@ def safe_conv2d(
         rest = (stride[0], 1), padding, dilation, groups
         return safe_conv2d(input[..., :reach], weight, bias, *rest)[..., :1]
     dtype, geometry = weight.dtype, (stride, padding, dilation, groups)
+    if (
+        input.dtype == dtype == torch.float32
+        and input.is_cpu
+        and is_learning(weight)
+        and is_eager(input)
+    ):
+        return _in_short_sums(input, weight, bias, *geometry)
     if input.dtype == dtype != torch.bfloat16:
         return F.conv2d(input, weight, bias, *geometry)
     narrow = groups == 1 or max(padding) <= SAFE_GROUPED_PADDING
@@ -55,6 +65,40 @@ def safe_conv2d(
     if not (is_learning(weight) or (groups > 1 and is_learning(input))):
         return F.conv2d(input.to(dtype), weight, bias, *geometry)
     return _WideGradients.apply(input.to(dtype), weight, bias, geometry)  # type: ignore[no-any-return]
+
+
+def _in_short_sums(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+) -> Tensor:
+    """A few images or rows at a time. Autograd then adds up the parts of the weight's gradient."""
+    reach = [dilation[axis] * (weight.shape[2 + axis] - 1) + 1 for axis in (0, 1)]
+    rows, columns = (
+        (input.shape[2 + axis] + 2 * padding[axis] - reach[axis]) // stride[axis] + 1
+        for axis in (0, 1)
+    )
+    if len(input) * rows * columns <= MOST_PIXELS_IN_A_SUM:
+        return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    if len(input) > 1:
+        parts = input.split(max(MOST_PIXELS_IN_A_SUM // (rows * columns), 1))
+        geometry = stride, padding, dilation, groups
+        return torch.cat([_in_short_sums(part, weight, bias, *geometry) for part in parts])
+    padded, band = (
+        F.pad(input, (0, 0, padding[0], padding[0])),
+        max(MOST_PIXELS_IN_A_SUM // columns, 1),
+    )
+    bands = (
+        padded[:, :, top * stride[0] : (top + band - 1) * stride[0] + reach[0]]
+        for top in range(0, rows, band)
+    )
+    return torch.cat(
+        [F.conv2d(one, weight, bias, stride, (0, padding[1]), dilation, groups) for one in bands], 2
+    )
 
 
 class _WideGradients(torch.autograd.Function):

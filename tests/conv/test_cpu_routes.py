@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fracconv import extensions, frac_conv2d
+from fracconv import extensions, frac_conv2d, use_reference
 from tests.conv.cases import check
 from tests.support import DENSE, DTYPES, assert_within_tolerance, laid_out, value_and_gradients
 
@@ -166,6 +166,22 @@ def test_a_long_sum_stays_away_from_torch(device):
     taps = [padded[0, :, :, tap : tap + 1100].flatten(1) for tap in range(3)]
     expected = torch.stack([grad[0].double().flatten(1) @ tap.T for tap in taps], 2)
     assert_within_tolerance(found, expected[:, :, None])
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((4, 3, 400, 400), 1), ((1, 3, 2401, 900), (3, 1))])
+def test_the_fallback_cuts_a_long_sum_short(shape, stride):
+    torch.manual_seed(0)
+    x, weight = torch.randn(shape), torch.randn(8, 3, 3, 3)
+    grad = torch.randn_like(torch.conv2d(x, weight, None, stride, 2, 2))
+    with use_reference():
+        found = value_and_gradients(
+            lambda w: frac_conv2d(x, w, field=5, stride=stride), [weight], grad
+        )
+    expected = value_and_gradients(
+        lambda w: torch.conv2d(x.double(), w, None, stride, 2, 2), [weight.double()], grad.double()
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_within_tolerance(ours, theirs)
 
 
 def test_autocast_does_not_reach_torchs_convolution_inside_the_op(device):
