@@ -5,6 +5,8 @@ The limits are a loop of independent multiply-adds, compiled here, and a copy. I
 
 import argparse
 import ctypes
+import os
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -19,7 +21,6 @@ import torch.nn.functional as F
 from benchmarks.harness import OURS, Case, Contender, Results, close_to, compare, passes
 from benchmarks.records import keep
 from fracconv import frac_conv2d
-from tools.toolchain import find_cxx
 
 STEPS, SUMS, LANES = 5_000_000, 16, 16
 INSTRUCTIONS = {torch.float32: "vfmadd231ps", torch.bfloat16: "vdpbf16ps"}
@@ -59,7 +60,8 @@ def multiply_adds(dtype: torch.dtype) -> Callable[[], Results]:
     source = f'extern "C" void run() {{ asm volatile("{clear}" ::); {loop} asm("vzeroupper"); }}'
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "loop.so")
-        command = [*find_cxx(), "-O2", "-shared", "-fPIC", "-x", "c++", "-", "-o", path]
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        command = [*compiler, "-O2", "-shared", "-fPIC", "-x", "c++", "-", "-o", path]
         subprocess.run(command, input=source, text=True, check=True)
         library = ctypes.CDLL(path)
     threads = torch.get_num_threads()
