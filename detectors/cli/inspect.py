@@ -32,7 +32,7 @@ def inspect(
     report = dataset.report
     splits = {name: _counts(samples, dataset.classes) for name, samples in dataset.splits.items()}
     if as_json:
-        repairs = {what: count for what, count in report.repairs.items() if count}
+        repairs = report.counts()
         facts = {"format": dataset.format, "classes": dataset.classes, "splits": splits}
         identical = [[[split, str(one.path)] for split, one in group] for group in twins(dataset)]
         print(

@@ -3,10 +3,11 @@
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ class Kind(IntEnum):
     CROWD = 2  # Neither trained on nor scored.
 
 
+class CocoIds(NamedTuple):
+    """How an image's COCO file numbers things, and so how a results file for it does."""
+
+    image: str
+    categories: Mapping[str, str]  # From id to class name.
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     path: Path
@@ -29,21 +37,58 @@ class Sample:
     kinds: np.ndarray  # (n,) of Kind
     areas: np.ndarray  # (n,) float64: the object's own if the labels give it, else its box's
     digest: int  # 64 bits of a hash of the image file
+    coco: CocoIds | None = None
 
     @property
     def has_objects(self) -> bool:
         return bool((self.kinds == Kind.ORDINARY).any())
 
 
+class Repair(Enum):
+    """Each value follows a count in the report."""
+
+    FOUND_ELSEWHERE = "images found under another name or folder"
+    BACKGROUND = "images without a label file kept as background"
+    POLYGON = "polygons or oriented boxes made upright boxes"
+    ROTATED = "rotated boxes replaced by the box around them"
+    ANGLE = "boxes taken as upright despite their angle or theta"
+    KEYPOINTS = "boxes whose keypoints were passed over"
+    COLUMNS = "scores or track ids beside boxes passed over"
+    SCORE = "scores beside boxes passed over"
+    PART = "boxes of parts passed over"
+    IGNORED = "boxes marked ignore, neither trained on nor scored"
+    DELETED = "objects marked deleted dropped"
+    SWAPPED = "boxes with swapped corners put in order"
+    CLIPPED = "boxes clipped to the image"
+    EMPTY = "boxes without area dropped"
+    REPEATED = "repeated boxes dropped"
+    TURNED = "images whose boxes were turned upright with them"
+    NOT_TURNED = "images whose boxes lie on the upright picture despite the declared size"
+    MAYBE_STORED = "EXIF-turned images whose boxes fit either way, taken as on the stored picture"
+    MAYBE_UPRIGHT = "EXIF-turned images whose boxes fit either way, taken as on the upright picture"
+
+
+# Release 0.1.0 read other boxes from such files.
+_SINCE_RELEASE = {Repair.ROTATED, Repair.KEYPOINTS, Repair.COLUMNS, Repair.IGNORED, Repair.DELETED}
+_SINCE_RELEASE |= {Repair.REPEATED, Repair.TURNED, Repair.NOT_TURNED}
+
+
 @dataclass
 class Report:
     """What was converted, skipped or dropped on the way in."""
 
-    repairs: Counter[str] = field(default_factory=Counter)
+    repairs: Counter[Repair] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
+    def counts(self) -> dict[str, int]:
+        return {repair.value: self.repairs[repair] for repair in Repair if self.repairs[repair]}
+
+    def changed_since_release(self) -> bool:
+        """If so, the fingerprint in a run of release 0.1.0 cannot be compared with ours."""
+        return any(self.repairs[repair] for repair in _SINCE_RELEASE)
+
     def lines(self) -> list[str]:
-        repairs = ", ".join(f"{count} {what}" for what, count in self.repairs.items() if count)
+        repairs = ", ".join(f"{count} {what}" for what, count in self.counts().items())
         return [*self.notes, *([f"Repairs: {repairs}."] if repairs else [])]
 
 

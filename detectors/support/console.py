@@ -1,8 +1,10 @@
 """Messages and progress go to standard error, results to standard output."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 from rich import progress
 from rich.console import Console
@@ -11,6 +13,20 @@ from rich.text import Text
 
 # Under torchrun, only the first process speaks.
 _messages = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
+_aloud = ContextVar("aloud", default=True)
+_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
+
+@contextlib.contextmanager
+def noting(aloud: bool) -> Iterator[list[str]]:
+    """Collects what this thread says. Unless `aloud`, nothing is printed, and no progress shown."""
+    notes: list[str] = []
+    aloud_before, notes_before = _aloud.set(aloud), _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _aloud.reset(aloud_before)
+        _notes.reset(notes_before)
 
 
 def printable(text: object) -> str:
@@ -20,7 +36,14 @@ def printable(text: object) -> str:
 
 
 def say(*lines: str) -> None:
-    for line in lines:
+    if (notes := _notes.get()) is not None:
+        notes += lines
+    show(*lines)
+
+
+def show(*lines: str) -> None:
+    """For passing news, which is not worth a note."""
+    for line in lines if _aloud.get() else ():
         _messages.print(Text(printable(line)), soft_wrap=True)
 
 
@@ -38,7 +61,7 @@ def progress_bar() -> progress.Progress:
         console=_messages,
         transient=True,
         refresh_per_second=2,
-        disable=not _messages.is_terminal,
+        disable=not (_aloud.get() and _messages.is_terminal),
     )
 
 

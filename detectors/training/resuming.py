@@ -13,16 +13,6 @@ from detectors.errors import UserError
 from detectors.support.console import say
 
 T = TypeVar("T")
-# Release 0.1.0 did not make these repairs, so its fingerprint of such data cannot match ours.
-_LATER_REPAIRS = (
-    "repeated",
-    "rotated",
-    "keypoints",
-    "scores",
-    "upright with",
-    "declared size",
-    "ignore",
-)
 
 
 def from_first_process(accelerator: Accelerator, work: Callable[[], T]) -> T:
@@ -52,8 +42,7 @@ def refuse_changes(
     differences: list[str], dataset: Dataset, processes: int, state: dict[str, Any], out: Path
 ) -> None:
     if dataset.fingerprint() != state["data"]:
-        repairs = " ".join(+dataset.report.repairs)
-        if "holds_out_by_seed" not in state and any(word in repairs for word in _LATER_REPAIRS):
+        if "holds_out_by_seed" not in state and dataset.report.changed_since_release():
             say("The run began before these repairs were made, so its data cannot be compared.")
         else:
             differences.append("the data has other images, boxes or classes")

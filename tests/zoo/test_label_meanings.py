@@ -36,7 +36,7 @@ def assert_read(root, box, repair, kind=Kind.ORDINARY):
     dataset = open_dataset(root)
     (one,) = dataset.splits["train"]
     assert (one.boxes.tolist()[0], one.kinds[0]) == (box, kind)
-    counted = list(+dataset.report.repairs)
+    counted = list(dataset.report.counts())
     assert [repair in what for what in counted] == ([True] if repair else []), counted
 
 

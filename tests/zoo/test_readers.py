@@ -290,7 +290,7 @@ def test_bccd_has_its_published_counts():
     assert dataset.classes == ["Platelets", "RBC", "WBC"]
     assert [len(split) for split in dataset.splits.values()] == [205, 87, 72]
     dropped = [
-        dataset.report.repairs[f"{what} dropped"]
+        dataset.report.counts().get(f"{what} dropped", 0)
         for what in ("boxes without area", "repeated boxes")
     ]
     assert sum(len(one.boxes) for s in dataset.splits.values() for one in s) + sum(dropped) == 4888

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from detectors.data.record import Kind, Report
+from detectors.data.record import CocoIds, Kind, Repair, Report
 from detectors.errors import UserError
 
 Corners = tuple[float, float, float, float]
@@ -27,6 +27,7 @@ class Annotation:
     source: Path | None = None  # None if the image has no label file.
     boxes: list[Box] = field(default_factory=list)
     declared_size: tuple[float, float] | None = None
+    coco: CocoIds | None = None
 
 
 class Labels(NamedTuple):
@@ -80,13 +81,13 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 def around_polygon(points: Sequence[float], report: Report) -> Corners:
     """`points` is x, y, x, y and so on."""
-    report.repairs["polygons or oriented boxes made upright boxes"] += 1
+    report.repairs[Repair.POLYGON] += 1
     return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])
 
 
 def around_rotated(corners: Corners, radians: float, report: Report) -> Corners:
     """The upright box around one that is turned about its centre."""
-    report.repairs["rotated boxes replaced by the box around them"] += 1
+    report.repairs[Repair.ROTATED] += 1
     x1, y1, x2, y2 = corners
     width, height, cos, sin = map(abs, (x2 - x1, y2 - y1, math.cos(radians), math.sin(radians)))
     across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
@@ -108,9 +109,9 @@ def with_attributes(box: Box, attributes: Mapping[str, object], where: str, repo
     # Sets that give an angle or a theta give it beside a box that is upright already.
     for key in attributes.keys() & {"angle", "theta"}:
         passed_over = str(attributes[key]).strip() not in ("0", "0.0", "")
-        report.repairs[f"boxes taken as upright despite their {key}"] += passed_over
-    report.repairs["scores beside boxes passed over"] += "score" in attributes
-    report.repairs["boxes marked ignore, neither trained on nor scored"] += is_set("ignore")
+        report.repairs[Repair.ANGLE] += passed_over
+    report.repairs[Repair.SCORE] += "score" in attributes
+    report.repairs[Repair.IGNORED] += is_set("ignore")
     if is_set("difficult") and not is_set("ignore"):
         return box._replace(kind=Kind.DIFFICULT)
     return box._replace(kind=Kind.CROWD) if is_set("iscrowd") or is_set("ignore") else box

@@ -22,7 +22,7 @@ from detectors.data.labels.annotations import (
     with_attributes,
 )
 from detectors.data.labels.finding import ImageIndex, Wanted
-from detectors.data.record import Report
+from detectors.data.record import CocoIds, Report
 from detectors.data.splits import ALL, split_of_json
 from detectors.errors import UserError
 
@@ -43,7 +43,7 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
     seen: dict[str, set[Any]] = defaultdict(set)
     # Training's classes come first, and a split's whole comes before any file with a part of it.
     for path in sorted(files, key=lambda p: (splits[p] != "train", splits[p] == ALL, len(p.stem))):
-        content, split = _parse(path), splits[path]
+        content, split = parse_json(path), splits[path]
         if not isinstance(content, dict) or not isinstance(content.get("images"), list):
             continue
         if split == ALL and "train" in groups:
@@ -71,7 +71,7 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
     return Labels("COCO", _classes(categories, groups), groups)
 
 
-def _parse(path: Path) -> Any:
+def parse_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
@@ -82,13 +82,13 @@ def _parse(path: Path) -> Any:
         raise UserError(f"{path}: nested too deeply, or with too long a number") from None
 
 
-def _id(value: object) -> str:
+def coco_id(value: object) -> str:
     """1, 1.0 and "1" are one id."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
 def _order(value: object) -> tuple[int, str]:
-    return len(_id(value)) if _id(value).isdigit() else 99, _id(value)
+    return len(coco_id(value)) if coco_id(value).isdigit() else 99, coco_id(value)
 
 
 def _annotations(
@@ -98,23 +98,27 @@ def _annotations(
     names: dict[str, str] = {}
     for category in categories:
         name = category["name"] = class_name(category["name"], f"{path}, category {category['id']}")
-        if names.setdefault(_id(category["id"]), name) != name:
+        if names.setdefault(coco_id(category["id"]), name) != name:
             raise UserError(f"{path}: two categories have the id {category['id']}")
     by_id: dict[str, Annotation] = {}
     for image in content["images"]:
-        if (key := _id(image["id"])) in by_id:
+        if (key := coco_id(image["id"])) in by_id:
             raise UserError(f"{path}: two images have the id {key}")
         width, height = (
             number(image.get(side) or 0, f"{path}, image {key}") for side in ("width", "height")
         )
         by_id[key] = Annotation(
-            Path(image["file_name"].replace("\\", "/")), path, [], (width, height)
+            Path(image["file_name"].replace("\\", "/")),
+            path,
+            [],
+            (width, height),
+            CocoIds(key, names),
         )
     for index, item in enumerate(content.get("annotations") or [], 1):
         where = f"{path}, annotation {index}"
-        if (owner := by_id.get(_id(item["image_id"]))) is None:
+        if (owner := by_id.get(coco_id(item["image_id"]))) is None:
             raise UserError(f"{where}: no image has the id {item['image_id']}")
-        if (label := names.get(_id(item["category_id"]))) is None:
+        if (label := names.get(coco_id(item["category_id"]))) is None:
             raise UserError(f"{where}: no category has the id {item['category_id']}")
         area = number(item.get("area") or 0, f"{where}, area")
         box = Box(label, _corners(item, where, report), area=area if area > 0 else math.nan)

@@ -27,14 +27,14 @@ def write_coco(dataset: Dataset, folder: Path) -> list[Path]:
         if os.path.lexists(path) and path not in ours:
             raise UserError(f"{path} exists and is not from inspect; choose another --coco folder")
     for split, samples in dataset.splits.items():
-        write_file(paths[split], json.dumps(_as_coco(samples, dataset.classes, folder)).encode())
+        write_file(paths[split], json.dumps(as_coco(samples, dataset.classes, folder)).encode())
     written = [paths[split] for split in dataset.splits]
     for stale in set(ours).difference(written):
         stale.unlink()
     return written
 
 
-def _as_coco(samples: Sequence[Sample], classes: Sequence[str], folder: Path) -> dict[str, Any]:
+def as_coco(samples: Sequence[Sample], classes: Sequence[str], folder: Path) -> dict[str, Any]:
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for image_id, one in enumerate(samples, 1):

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from detectors.data.images import IMAGE_SUFFIXES
 from detectors.data.labels.annotations import clean_name
-from detectors.data.record import Report
+from detectors.data.record import Repair, Report
 from detectors.data.splits import split_called
 from detectors.errors import UserError
 from detectors.support.files import files_under
@@ -101,9 +101,7 @@ class ImageIndex:
             found = (self._match(one, name, self._names_are_unique) for name in spellings)
             matches[index] = next((m for m in found if m and m.image not in taken), None)
         matches = self._without_stand_ins(wanted, matches)
-        report.repairs["images found under another name or folder"] += sum(
-            bool(matches[index]) for index in lost
-        )
+        report.repairs[Repair.FOUND_ELSEWHERE] += sum(bool(matches[index]) for index in lost)
         return matches
 
     def find_all(self, wanted: Sequence[Wanted], report: Report) -> list[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from detectors.data.images import Header
 from detectors.data.labels.annotations import Annotation
-from detectors.data.record import Report
+from detectors.data.record import Repair, Report
 from detectors.errors import UserError
 
 Size = tuple[float, float]
@@ -35,14 +35,9 @@ def on_stored_pixels(
             answer = True in verdicts
         elif answer is None:
             answer = bool(says_stored)
-            way = "stored" if answer else "upright"
-            report.repairs[
-                f"EXIF-turned images whose boxes fit either way, taken as on the {way} picture"
-            ] += 1
-        report.repairs["images whose boxes were turned upright with them"] += answer
-        report.repairs[
-            "images whose boxes lie on the upright picture despite the declared size"
-        ] += bool(says_stored and annotation.boxes and not answer)
+            report.repairs[Repair.MAYBE_STORED if answer else Repair.MAYBE_UPRIGHT] += 1
+        report.repairs[Repair.TURNED] += answer
+        report.repairs[Repair.NOT_TURNED] += bool(says_stored and annotation.boxes and not answer)
         answers.append(answer)
     return answers
 

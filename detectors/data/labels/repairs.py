@@ -12,7 +12,7 @@ import numpy as np
 from detectors.data.images import Header, Rendering, check_image
 from detectors.data.labels.annotations import Annotation, Labels
 from detectors.data.labels.orientation import on_stored_pixels, turned_upright
-from detectors.data.record import Dataset, Report, Sample
+from detectors.data.record import Dataset, Repair, Report, Sample
 from detectors.data.splits import stated_splits
 from detectors.errors import UserError
 from detectors.support.console import progress_bar
@@ -65,7 +65,7 @@ def _pixel_boxes(
 ) -> np.ndarray:
     given = np.array([box.corners for box in annotation.boxes], np.float64).reshape(-1, 4)
     boxes = np.sort(given.reshape(-1, 2, 2), 1).reshape(-1, 4)
-    report.repairs["boxes with swapped corners put in order"] += int((boxes != given).any(1).sum())
+    report.repairs[Repair.SWAPPED] += int((boxes != given).any(1).sum())
     if normalised:
         boxes *= (header.width, header.height) * 2
     # Rounded, so that the digits that a format keeps make no difference. Adding 0 clears -0.0.
@@ -88,10 +88,10 @@ def _sample(
             firsts.setdefault((box.name, box.kind, *corners), index)
     kept = list(firsts.values())
     repairs, boxes, given = report.repairs, boxes[kept], [annotation.boxes[i] for i in kept]
-    repairs["boxes clipped to the image"] += int((boxes != whole[kept]).any(1).sum())
-    repairs["boxes without area dropped"] += int((~has_area).sum())
-    repairs["repeated boxes dropped"] += int(has_area.sum()) - len(kept)
-    repairs["images without a label file kept as background"] += annotation.source is None
+    repairs[Repair.CLIPPED] += int((boxes != whole[kept]).any(1).sum())
+    repairs[Repair.EMPTY] += int((~has_area).sum())
+    repairs[Repair.REPEATED] += int(has_area.sum()) - len(kept)
+    repairs[Repair.BACKGROUND] += annotation.source is None
     areas = np.array([box.area for box in given], np.float64)
     return Sample(
         annotation.image,
@@ -102,4 +102,5 @@ def _sample(
         np.array([box.kind for box in given], np.int8),
         np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas),
         digest,
+        annotation.coco,
     )

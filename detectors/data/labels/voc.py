@@ -21,7 +21,7 @@ from detectors.data.labels.annotations import (
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.labels.other_formats import refuse_other_format
 from detectors.data.labels.pairing import group_images, pair_up, refuse_mixed_formats
-from detectors.data.record import Report
+from detectors.data.record import Repair, Report
 from detectors.data.splits import split_of_list
 from detectors.errors import UserError
 from detectors.support.files import files_under
@@ -95,7 +95,7 @@ def _annotation(image: Path, path: Path, tree: Element, report: Report) -> Annot
     for index, item in enumerate(tree.iter("object"), 1):
         where = f"{path}, object {index}"
         if item.findtext("deleted", "").strip() == "1":  # LabelMe keeps what was erased.
-            report.repairs["objects marked deleted dropped"] += 1
+            report.repairs[Repair.DELETED] += 1
             continue
         if len(item.findall("bndbox")) > 1:
             raise UserError(f"{where}: has several <bndbox>; give each an <object> of its own")
@@ -109,7 +109,7 @@ def _annotation(image: Path, path: Path, tree: Element, report: Report) -> Annot
         box = Box(name, _corners(item, where, report))
         boxes.append(with_attributes(box, attributes, where, report))
     owned = len(tree.findall(".//object/bndbox"))
-    report.repairs["boxes of parts passed over"] += (parts := len(tree.findall(".//part/bndbox")))
+    report.repairs[Repair.PART] += (parts := len(tree.findall(".//part/bndbox")))
     if len(tree.findall(".//bndbox")) > owned + parts:
         raise UserError(f"{path}: a <bndbox> lies in no <object>")
     return Annotation(image, path, boxes, (width, height))

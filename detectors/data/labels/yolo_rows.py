@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from detectors.data.labels.annotations import Corners, around_polygon, number, read_lines
 from detectors.data.labels.other_formats import refuse_other_format
-from detectors.data.record import Report
+from detectors.data.record import Repair, Report
 from detectors.errors import UserError
 
 # Boxes overshoot their image, but not by a whole image.
@@ -79,11 +79,11 @@ def corners_of(
             "remove that column; if an angle, give the box's four corners instead"
         )
     if keypoint_columns and extra - keypoint_columns in (0, 1, 2):
-        report.repairs["boxes whose keypoints were passed over"] += 1
+        report.repairs[Repair.KEYPOINTS] += 1
     elif extra == 1 or (extra == 2 and only_boxes):
-        report.repairs["scores or track ids beside boxes passed over"] += 1
+        report.repairs[Repair.COLUMNS] += 1
     elif extra > 0 and only_boxes:
-        report.repairs["boxes whose keypoints were passed over"] += 1
+        report.repairs[Repair.KEYPOINTS] += 1
     elif extra > 0 and extra % 2 == 0 and not keypoint_columns:
         return around_polygon(_fractions(values, where), report)
     elif extra:
