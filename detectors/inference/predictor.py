@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 import torch
 
-from detectors.data.geometry import as_images, letterbox, resize
+from detectors.data.geometry import GREY, as_images, resize, resize_long_side
 from detectors.data.images import read_picture
 from detectors.data.record import Sample
 from detectors.models.conv_block import ConvBlock
@@ -27,6 +28,12 @@ class Detections(NamedTuple):
 
     def select(self, which: np.ndarray) -> "Detections":
         return Detections(self.boxes[which], self.scores[which], self.labels[which])
+
+
+class _Input(NamedTuple):
+    pixels: np.ndarray  # Resized, and padded below and to the right.
+    inner: tuple[int, int]  # The picture's width and height there, and in its own pixels.
+    original: tuple[int, ...]
 
 
 def for_inference(model: Detector) -> Detector:
@@ -51,21 +58,37 @@ class Predictor:
     def stream(
         self, items: Iterable[T], pixels_of: Callable[[T], np.ndarray]
     ) -> Iterator[tuple[T, Detections]]:
-        """Each item with its detections, in order. Only the letterboxed squares wait in memory."""
-
-        def prepare(item: T) -> tuple[T, np.ndarray, tuple[int, int], tuple[int, ...]]:
-            pixels = pixels_of(item)
-            return item, *letterbox(pixels, self.image_size), pixels.shape[1::-1]
-
-        prepared = map_in_threads(prepare, items, default_workers(self.device))
+        """Each item with its detections, in order. Only the model's inputs wait in memory."""
+        workers = default_workers(self.device)
+        prepared = map_in_threads(lambda item: (item, self._fit(pixels_of(item))), items, workers)
         while batch := list(itertools.islice(prepared, self.batch_size)):
-            with torch.inference_mode():
-                outputs = self.model(as_images([entry[1] for entry in batch], self.device))
-            for (item, _, inner, original), output in zip(batch, outputs, strict=True):
+            tags, inputs = zip(*batch, strict=True)
+            yield from zip(tags, self._detect(inputs), strict=True)
+
+    def _fit(self, pixels: np.ndarray) -> _Input:
+        inner = resize_long_side(pixels, self.image_size)
+        height, width = inner.shape[:2]
+        below, right = self.image_size - height, self.image_size - width
+        if isinstance(self.model, OneStageDetector):
+            below, right = -height % self.model.stride, -width % self.model.stride
+        padded = cv2.copyMakeBorder(
+            inner, 0, below, 0, right, cv2.BORDER_CONSTANT, value=[GREY] * 3
+        )
+        return _Input(padded, (width, height), pixels.shape[1::-1])
+
+    @torch.inference_mode()
+    def _detect(self, inputs: Sequence[_Input]) -> list[Detections]:
+        """Only inputs of one shape share a pass, so no picture's boxes depend on its neighbours."""
+        found = {}
+        for shape in {one.pixels.shape for one in inputs}:
+            alike = {index: one for index, one in enumerate(inputs) if one.pixels.shape == shape}
+            outputs = self.model(as_images([one.pixels for one in alike.values()], self.device))
+            for (index, (_, inner, original)), output in zip(alike.items(), outputs, strict=True):
                 boxes, scores, labels = (output[key].cpu().numpy() for key in Detections._fields)
                 boxes = (boxes * np.tile(np.divide(original, inner), 2)).clip(0, original * 2)
                 on_picture = (boxes[:, 2:] > boxes[:, :2]).all(1)
-                yield item, Detections(boxes, scores, labels).select(on_picture)
+                found[index] = Detections(boxes, scores, labels).select(on_picture)
+        return [found[index] for index in range(len(inputs))]
 
     def on_samples(self, samples: Sequence[Sample]) -> Iterator[Detections]:
         results = self.stream(samples, lambda one: read_picture(one.path, self.model.rendering))
@@ -75,6 +98,6 @@ class Predictor:
     def heat(self, pixels: np.ndarray) -> np.ndarray:
         """(H, W): the score map as bytes."""
         assert isinstance(self.model, OneStageDetector)
-        square, (width, height) = letterbox(pixels, self.image_size)
-        scores = self.model.score_map(as_images([square], self.device))[0, :height, :width]
-        return resize((scores * 255).byte().cpu().numpy(), *pixels.shape[1::-1])
+        padded, (width, height), original = self._fit(pixels)
+        scores = self.model.score_map(as_images([padded], self.device))[0, :height, :width]
+        return resize((scores * 255).byte().cpu().numpy(), *original)
