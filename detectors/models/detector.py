@@ -16,6 +16,8 @@ from fracconv import FracConv2d
 
 # Scoring keeps detections down to this score, in validation as in `eval`.
 SCORING_FLOOR = 0.001
+# Bicubic resizing overshoots 0..1 at sharp edges, by less than this.
+_OVERSHOOT = 0.25
 Boxes = dict[str, Tensor]
 State = dict[str, Tensor]
 
@@ -48,25 +50,14 @@ class Detector(nn.Module):
     def forward(
         self, images: Tensor, targets: Sequence[Boxes] | None = None
     ) -> dict[str, Tensor] | list[Boxes]:
-        if images.dim() != 4 or images.shape[1] != 3 or not images.is_floating_point():
-            raise UserError(
-                "images must be (N, 3, H, W) floats in 0..1; "
-                f"got {images.dtype} of shape {tuple(images.shape)}"
-            )
+        _check_images(images)
         if not self.training:
             return self.detect(images)
         if targets is None or len(targets) != len(images):
             raise UserError("training needs one target for each image; to detect, call .eval()")
-        self._check_labels(torch.cat([target["labels"] for target in targets]))
+        labels, last = torch.cat([target["labels"] for target in targets]), self.num_classes - 1
+        _require_within(labels, 0, last, f"labels must run from 0 to {last}")
         return self.losses(images, targets)
-
-    def _check_labels(self, labels: Tensor) -> None:
-        known = ((labels >= 0) & (labels < self.num_classes)).all()
-        rule = f"labels must run from 0 to {self.num_classes - 1}"
-        if not labels.is_cpu:
-            assert_on_device(known, rule)  # As cross_entropy does: reading it would stall a GPU.
-        elif not known:
-            raise UserError(f"{rule}; got {int(labels.min())} to {int(labels.max())}")
 
     def prepare_for_scoring(self) -> None:
         """Keeps faint detections too, which average precision gives credit for."""
@@ -78,8 +69,7 @@ class Detector(nn.Module):
             (side + self.stride - 1) // self.stride * self.stride - side
             for side in images.shape[2:]
         )
-        traced = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined]
-        if not traced and below == right == 0:
+        if not _is_traced() and below == right == 0:
             return images
         return nn.functional.pad(images, (0, right, 0, below), value=GREY / 255)
 
@@ -134,3 +124,30 @@ class Detector(nn.Module):
 
     def load_training_state(self, state: Mapping[str, Any]) -> None:
         pass
+
+
+def _is_traced() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined]
+
+
+def _check_images(images: object) -> None:
+    rule = "images must be (N, 3, H, W) floats in 0..1"
+    if not isinstance(images, Tensor):
+        raise UserError(
+            f"{rule}; got a {type(images).__name__}. For files, arrays and PIL images, call "
+            "detectors.predict(model, source)"
+        )
+    if images.dim() != 4 or images.shape[1] != 3 or not images.is_floating_point():
+        raise UserError(f"{rule}; got {images.dtype} of shape {tuple(images.shape)}")
+    _require_within(images.detach(), -_OVERSHOOT, 1 + _OVERSHOOT, rule)
+
+
+def _require_within(values: Tensor, low: float, high: float, rule: str) -> None:
+    if _is_traced() or not values.numel():
+        return
+    least, most = values.amin(), values.amax()
+    within = (least >= low) & (most <= high)
+    if not values.is_cpu:
+        assert_on_device(within, rule)  # As cross_entropy does: reading it would stall a GPU.
+    elif not within:
+        raise UserError(f"{rule}; got {least:g} to {most:g}")

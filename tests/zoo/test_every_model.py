@@ -111,6 +111,26 @@ def test_bad_calls_are_explained():
         model(images, [target((2, 0, 0, 9, 9))])
     with pytest.raises(UserError, match=r"floats in 0\.\.1; got torch\.uint8"):
         model.eval()(images.byte())
+    with pytest.raises(UserError, match=r"got a str\. .* detectors\.predict"):
+        model("ship.jpg")
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(0, 255), (-1, 1), (-2.1, 2.6), (0, 2), (torch.nan, torch.nan)]
+)
+def test_pictures_outside_0_to_1_are_refused(low, high):
+    images = torch.full((1, 3, 64, 64), float(low))
+    images[0, 2, 63, 63] = high
+    with pytest.raises(UserError, match=rf"floats in 0\.\.1; got {low} to {high}"):
+        create_model("yolox-nano", 2).eval()(images)
+
+
+def test_a_bicubic_resize_may_overshoot():
+    edge = torch.zeros(1, 3, 32, 32)
+    edge[..., 16:, 16:] = 1
+    images = torch.nn.functional.interpolate(edge, scale_factor=2, mode="bicubic")
+    assert images.max() > 1.2
+    assert len(create_model("yolox-nano", 2).eval()(images)) == 1
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "-" in name and "r50" not in name])
