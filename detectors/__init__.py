@@ -4,16 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from detectors.checkpoint import load
-    from detectors.data.images import read_image
-    from detectors.registry import create_model, list_models
+    from detectors.checkpoint import load as load
+    from detectors.data.images import read_image as read_image
+    from detectors.errors import UserError as UserError
+    from detectors.registry import create_model as create_model
+    from detectors.registry import list_models as list_models
+    from detectors.scoring.evaluation import evaluate as evaluate
+    from detectors.training.run import train as train
 
-__all__ = ["create_model", "list_models", "load", "read_image"]
-_HOMES = {"load": "checkpoint", "read_image": "data.images"}
+_HOMES = {
+    "UserError": "errors",
+    "create_model": "registry",
+    "evaluate": "scoring.evaluation",
+    "list_models": "registry",
+    "load": "checkpoint",
+    "read_image": "data.images",
+    "train": "training.run",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that --help need not wait for torch.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'detectors' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"detectors.{_HOMES.get(name, 'registry')}"), name)
+    return getattr(importlib.import_module(f"detectors.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

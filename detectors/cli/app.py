@@ -1,4 +1,4 @@
-"""The command line's arguments. Each command imports its own work, which keeps --help quick."""
+"""The command line: flags for the Python API, which is imported late to keep --help quick."""
 
 import ast
 import sys
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+import detectors
 from detectors.errors import UserError, first_line
 from detectors.support.console import printable, say
 
@@ -42,22 +43,27 @@ Bands = Annotated[
     str | None, Option(metavar="R,G,B", help="Which bands to read, from 1. Default: the colours.")
 ]
 OtherSize = Annotated[int | None, Option(min=32, max=8192, help="Default: as in training.")]
+Tile = Annotated[
+    int | None,
+    Option(help="Work on windows this wide, or 0 not to. Default: where objects need it."),
+]
 
 
 @app.command()
 def inspect(
     data: Data,
     as_json: AsJson = False,
-    out: Annotated[Path | None, Option(help="A folder or .png for a plot of box sizes.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for pictures of boxes and labels.")] = None,
     coco: Annotated[Path | None, Option(help="A folder for the labels as COCO JSON.")] = None,
     image_size: OtherSize = None,
     stretch: Stretch = None,
     bands: Bands = None,
 ) -> None:
     """Check a data set, and show its format, classes and repairs."""
+    flags = _parsed(locals())
     from detectors.cli.inspect import inspect
 
-    inspect(data, as_json, out, coco, image_size, _rendering(stretch, bands))
+    inspect(**flags)
 
 
 @app.command()
@@ -67,6 +73,7 @@ def train(
     out: Annotated[Path, Option(help="The folder for weights, metrics and curves.")],
     model: Annotated[str | None, Option(help="A name from the models command.")] = None,
     image_size: Annotated[int | None, Option(help="Default: the images' own, up to 640.")] = None,
+    tile: Tile = None,
     epochs: Annotated[int | None, Option(help="Default: 50; 12 for an R-CNN.")] = None,
     minutes: Annotated[float | None, Option(help="Fit the whole run into this time.")] = None,
     batch_size: Annotated[int | None, Option(help="Over all processes.")] = None,
@@ -90,49 +97,34 @@ def train(
     bands: Bands = None,
 ) -> None:
     """Train a detector, and validate it as it goes."""
-    from detectors.cli.train import train
+    flags = _parsed(locals())
     from detectors.support.hardware import reuse_freed_memory
-    from detectors.training.settings import Settings
 
-    reuse_freed_memory()
-    chosen = dict(map(_parse_option, options or []))
-    rendering = _rendering(stretch, bands)
-    asked = Settings(
-        model,
-        image_size,
-        epochs,
-        minutes,
-        batch_size,
-        lr,
-        seed,
-        weights,
-        recipe,
-        chosen,
-        rendering.stretch,
-        rendering.bands,
-        field_rate,
-    )
-    train(data, out, asked, resume, device, workers, started=context.obj)
+    reuse_freed_memory()  # It cannot be undone, so it is only for a process of our own.
+    detectors.train(started=flags.pop("context").obj, verbose=True, **flags)
 
 
 @app.command("eval")
 def evaluate(
-    weights: Weights,
+    weights: Annotated[
+        Path, Argument(help="A .safetensors, YOLOX's .pth, 'coco', or a COCO results .json.")
+    ],
     data: Data,
     split: Annotated[str | None, Option(help="train, val or test. Default: val.")] = None,
     as_json: AsJson = False,
-    out: Annotated[Path | None, Option(help="A folder or .png for the P-R curves.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for pictures of what went wrong.")] = None,
     image_size: OtherSize = None,
+    tile: Tile = None,
     device: Device = None,
     stretch: Stretch = None,
     bands: Bands = None,
     model: CocoModel = None,
 ) -> None:
     """Score weights on a data set, by COCO's rules."""
-    from detectors.cli.evaluate import evaluate
+    del (flags := _parsed(locals()))["as_json"]
+    from detectors.cli.evaluate import print_scores
 
-    weights = _weights_file(weights, model)
-    evaluate(weights, data, split, as_json, out, image_size, device, _rendering(stretch, bands))
+    print_scores(detectors.evaluate(verbose=True, **flags), as_json)
 
 
 @app.command()
@@ -203,15 +195,37 @@ def _rendering(stretch: str | None, bands: str | None) -> "Rendering":
     return Rendering.parse(stretch, bands)
 
 
+def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments as the Python API takes them."""
+    flags = flags | vars(_rendering(flags["stretch"], flags["bands"]))
+    if "options" in flags:
+        flags["options"] = dict(map(_parse_option, flags["options"] or []))
+    return flags
+
+
 def _parse_option(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise UserError(f"--set takes option=value; got {text}")
-    words = {"true": True, "false": False, "none": None, "null": None}
     try:
-        return name, words[value.lower()] if value.lower() in words else ast.literal_eval(value)
-    except (ValueError, SyntaxError, RecursionError):
+        return name, _value(ast.parse(value, mode="eval").body)
+    except (ArithmeticError, RecursionError, SyntaxError, TypeError, ValueError):
         return name, value
+
+
+def _value(node: ast.expr) -> Any:
+    """A Python literal, a fraction, or a word whose quotes the shell has taken."""
+    match node:
+        case ast.Name(word):
+            return {"true": True, "false": False, "none": None, "null": None}.get(
+                word.lower(), word
+            )
+        case ast.List(items) | ast.Tuple(items):
+            return [*map(_value, items)]
+        case ast.BinOp(above, ast.Div(), below):
+            return _value(above) / _value(below)
+    value = ast.literal_eval(node)
+    return value if isinstance(value, str | float | int | None) else ast.unparse(node)
 
 
 def run(arguments: Sequence[str], started: float) -> None:

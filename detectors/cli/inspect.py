@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from detectors.data.images import Rendering
+from detectors.data.images import Rendering, read_picture
 from detectors.data.labels.coco_export import write_coco
 from detectors.data.record import Kind, Sample, box_sizes, natural_image_size
 from detectors.data.sources import open_dataset
 from detectors.data.splits import for_inspection, twins
 from detectors.models.clustering import count_distinct, k_means
 from detectors.models.yolox.fields import STRIDES, fit_fields
+from detectors.support import plots
 from detectors.support.console import print_table, printable, say
-from detectors.support.files import picture_path
 
 _COLUMNS = ("images", "boxes", "backgrounds", "ignored")
 
@@ -26,9 +26,9 @@ def inspect(
     out: Path | None,
     coco: Path | None,
     image_size: int | None,
-    rendering: Rendering,
+    **bands_and_stretch: Any,
 ) -> None:
-    dataset = for_inspection(open_dataset(data, rendering))
+    dataset = for_inspection(open_dataset(data, rendering := Rendering(**bands_and_stretch)))
     report = dataset.report
     splits = {name: _counts(samples, dataset.classes) for name, samples in dataset.splits.items()}
     if as_json:
@@ -48,7 +48,11 @@ def inspect(
         say(f"Saved {', '.join(map(str, write_coco(dataset, coco)))}")
     if out:
         samples = next(iter(dataset.splits.values()))
-        _plot(samples, image_size or natural_image_size(samples), picture_path(out, "boxes.png"))
+        paths = plots.paths(out, "boxes", "labels")
+        _plot_sizes(samples, image_size or natural_image_size(samples), paths[0])
+        panels = [_panel(one, rendering) for one in _examples(samples)]
+        plots.sheet(panels, plots.numbered(dataset.classes), paths[1])
+        say(f"Saved {paths[0]}, {paths[1]}")
 
 
 def _counts(samples: Sequence[Sample], classes: Sequence[str]) -> dict[str, Any]:
@@ -63,9 +67,7 @@ def _counts(samples: Sequence[Sample], classes: Sequence[str]) -> dict[str, Any]
     }
 
 
-def _plot(samples: Sequence[Sample], image_size: int, path: Path) -> None:
-    from detectors.support.plots import box_shapes
-
+def _plot_sizes(samples: Sequence[Sample], image_size: int, path: Path) -> None:
     sizes = box_sizes(samples, image_size)
     marks = {
         f"fields at stride {stride}": np.array(fields)[:, ::-1] * stride
@@ -73,5 +75,18 @@ def _plot(samples: Sequence[Sample], image_size: int, path: Path) -> None:
     }
     if count_distinct(sizes) >= 9:
         marks["anchors"] = k_means(sizes, 9)
-    box_shapes(sizes, marks, f"Box sizes in pixels, at image size {image_size}", path)
-    say(f"Saved {path}")
+    plots.box_shapes(sizes, marks, f"Box sizes in pixels, at image size {image_size}", path)
+
+
+def _examples(samples: Sequence[Sample]) -> list[Sample]:
+    """An image of each class, rarest first, and then any that have boxes."""
+    shuffled = sorted((one for one in samples if len(one.boxes)), key=lambda one: one.digest)
+    showing = {label: one for one in shuffled for label in one.labels.tolist()}
+    counts = np.bincount(np.concatenate([one.labels for one in samples]))
+    ranked = [showing[label] for label in sorted(showing, key=lambda label: counts[label])]
+    return list({one.path: one for one in ranked + shuffled}.values())[:12]
+
+
+def _panel(sample: Sample, rendering: Rendering) -> plots.Panel:
+    pixels = read_picture(sample.path, rendering)
+    return plots.Panel(pixels, plots.short(sample.path.name), sample.boxes, sample.labels)

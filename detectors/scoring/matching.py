@@ -17,8 +17,11 @@ _MAX_PAIRS_AT_ONCE = 2**20
 class Matches(NamedTuple):
     """A row for each detection, image after image."""
 
+    boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+    images: np.ndarray
+    partner: np.ndarray  # The box that it hit at IoU 0.5, numbered over all images, or -1.
     hit: np.ndarray  # (detections, area ranges, thresholds)
     counted: np.ndarray  # The same shape. False where it hit an ignored box, or has another size.
     box_labels: np.ndarray
@@ -39,6 +42,7 @@ def match(samples: Sequence[Sample], found: Sequence[Detections], limit: int) ->
     hit = np.zeros((len(scores), len(AREA_RANGES), len(IOU_THRESHOLDS)), bool)
     counted = _in_range(_area(corners))[..., None] | hit
     taken = np.zeros((len(kinds), *hit.shape[1:]), bool)
+    partner = np.full(len(scores), -1)
     # Detections of one rank are of different images or classes, so they can all choose at once.
     rank = np.concatenate(ranks)[detection]
     order = np.lexsort((box, iou, detection, rank))
@@ -53,8 +57,11 @@ def match(samples: Sequence[Sample], found: Sequence[Detections], limit: int) ->
         hit[choosers[who], size, threshold] = True
         counted[choosers[who], size, threshold] = box_counted[chosen, size]
         taken[chosen, size, threshold] = kinds[chosen] != Kind.CROWD
+        loosest = (size == 0) & (threshold == 0)
+        partner[choosers[who[loosest]]] = chosen[loosest]
+    images = np.repeat(np.arange(len(best)), [len(one.scores) for one in best])
     box_labels = np.concatenate([one.labels for one in samples])
-    return Matches(scores, labels, hit, counted, box_labels, box_counted)
+    return Matches(corners, scores, labels, images, partner, hit, counted, box_labels, box_counted)
 
 
 def _area(boxes: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from detectors.data.record import Sample
 from detectors.inference.predictor import Detections
-from detectors.scoring.matching import AREA_RANGES, IOU_THRESHOLDS, match
+from detectors.scoring.matching import AREA_RANGES, IOU_THRESHOLDS, Matches, match
 
 Figure = float | None
 _RECALLS = np.linspace(0, 1, 101)
@@ -20,7 +20,8 @@ class Scores:
 
     overall: dict[str, Figure]
     classes: dict[str, dict[str, Figure]]
-    curves: dict[str, np.ndarray]  # Precision at IoU 0.5, at 101 recalls.
+    curves: dict[int, np.ndarray]  # By label: precision at IoU 0.5, at 101 recalls.
+    matches: Matches
 
 
 def score(
@@ -55,7 +56,7 @@ def score(
             hits.sum(1) / wanted[label, size],
         )
         if size == 0:
-            curves[classes[label]] = precision[0]
+            curves[int(label)] = precision[0]
 
     def figures(labels: slice, rows: np.ndarray) -> dict[str, Figure]:
         chosen = average[labels, 0]
@@ -70,6 +71,7 @@ def score(
         | {"ar": _mean(recall[:, 0]), "score_threshold": threshold},
         {name: figures(slice(k, k + 1), by_class[k]) for k, name in enumerate(classes)},
         curves,
+        matches,
     )
 
 

@@ -1,11 +1,13 @@
 """What the user asked of a run, and what that comes to once the defaults are filled in."""
 
 import dataclasses
+import json
 import math
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from detectors.checkpoint import MAX_IMAGE_SIZE
+from detectors.checkpoint import MAX_IMAGE_SIZE, tile_size
 from detectors.data.images import Rendering
 from detectors.data.record import Dataset, natural_image_size
 from detectors.errors import UserError, integer_in, number_in
@@ -30,10 +32,24 @@ class Settings:
     stretch: tuple[float, float] | None = None
     bands: tuple[int, ...] | None = None
     field_rate: float | None = None
+    tile: int | None = None  # 0 keeps pictures whole.
+
+    @classmethod
+    def named(cls, given: dict[str, Any]) -> "Settings":
+        names = [one.name for one in dataclasses.fields(cls)]
+        if unknown := given.keys() - set(names):
+            raise UserError(f"train has no setting {min(unknown)!r}; it has {', '.join(names)}")
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.minutes is not None:
             raise UserError("give --epochs or --minutes, not both")
+        if not isinstance(self.options, dict):
+            raise UserError(f"options must be a dict, such as {{'m': 10}}; got {self.options!r}")
+        # Plain values only, since resume.pt holds them, and is compared with later arguments.
+        options = json.dumps(self.options, default=lambda array: array.tolist())
+        plain = dataclasses.asdict(self.rendering()) | {"options": json.loads(options)}
+        plain |= {"weights": self.weights and os.fspath(self.weights), "tile": tile_size(self.tile)}
         for name, check, low, high in (
             ("image_size", integer_in, 64, MAX_IMAGE_SIZE),
             ("epochs", integer_in, 1, math.inf),
@@ -44,7 +60,8 @@ class Settings:
             ("seed", integer_in, 0, 2**32 - 1),
         ):
             if (value := getattr(self, name)) is not None:
-                check(_flag(name), value, low, high)
+                plain[name] = check(_flag(name), value, low, high)
+        vars(self).update(plain)
         if self.recipe not in (None, "default", "paper"):
             raise UserError(f"--recipe must be default or paper; got {self.recipe}")
         if self.model is not None:

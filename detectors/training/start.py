@@ -3,38 +3,46 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from detectors import checkpoint
-from detectors.checkpoint import Checkpoint
 from detectors.data.record import Dataset, box_sizes
 from detectors.errors import UserError
 from detectors.models.detector import Detector, State
 from detectors.models.rcnn.two_stage import TwoStageDetector
+from detectors.models.yolov3.model import Yolov3
+from detectors.models.yolox.fields import DEFAULT_FIELDS
 from detectors.models.yolox.model import Yolox
-from detectors.registry import coco_weights, create_model, entry, fitted_options
+from detectors.registry import all_options, coco_weights, create_model, entry
 from detectors.support.console import say
 from detectors.training.settings import Settings
+from detectors.weights_kinds import kind_of
+
+_FOREIGN_KINDS: dict[type[Detector], str] = {Yolox: "torch", Yolov3: "darknet"}
+_FITTED = ("fields", "anchors", "anchor_sizes")
 
 
-def starting_checkpoint(settings: Settings) -> Checkpoint | None:
+def starting_checkpoint(settings: Settings) -> Detector | None:
+    """None without weights, or if they are in the format of the model's authors."""
     assert settings.model
     if settings.weights == "coco":
-        return checkpoint.read(coco_weights(settings.model, settings.options))
-    path = Path(settings.weights or "")
-    return checkpoint.read(path) if path.suffix.lower() == ".safetensors" else None
+        return checkpoint.load(coco_weights(settings.model, settings.options))
+    if not settings.has_weights():
+        return None
+    path, foreign = Path(settings.weights or ""), _FOREIGN_KINDS.get(entry(settings.model).network)
+    ours = kind_of(path, ("safetensors", foreign or "safetensors")) == "safetensors"
+    return checkpoint.load(path) if ours else None
 
 
-def _inherited_options(
-    settings: Settings, saved: Checkpoint | None, state: State
-) -> dict[str, Any]:
+def _inherited_options(settings: Settings, saved: Detector | None, state: State) -> dict[str, Any]:
     """The options under which the model keeps what its starting weights know."""
     assert settings.model
     network, options = entry(settings.model).network, {}
-    if saved and saved.model == settings.model:
+    if saved and saved.name == settings.model:
         # Saved weights are tuned to their fields and anchors, so those are not fitted again.
         options = dict(saved.options)
-    elif saved and entry(saved.model).network is network:
+    elif saved and type(saved) is network:
         options = {k: v for k, v in saved.options.items() if k in ("residual", "learn_fields")}
     from_hub = settings.weights is None and issubclass(network, TwoStageDetector)
     has_parts = any(key.startswith(network.paper_parts) for key in state)
@@ -43,16 +51,26 @@ def _inherited_options(
     return options
 
 
-def starting_model(settings: Settings, dataset: Dataset, saved: Checkpoint | None) -> Detector:
+def _fitted(settings: Settings, options: dict[str, Any], sizes: np.ndarray) -> dict[str, Any]:
+    """Fields and anchors suit the boxes where no option sets them, or where one says "fitted"."""
+    assert settings.model
+    assert settings.image_size
+    asked = [name for name in _FITTED if options.get(name) == "fitted"]
+    # Any fields will do to ask for branches, which a baseline has none of.
+    given = all_options(settings.model, options | dict.fromkeys(asked, DEFAULT_FIELDS))
+    fitted = entry(settings.model).network.fit_options(given, sizes, settings.image_size)
+    return fitted | {name: value for name, value in options.items() if name not in asked}
+
+
+def starting_model(settings: Settings, dataset: Dataset, saved: Detector | None) -> Detector:
     assert settings.model
     assert settings.image_size
     path = Path(settings.weights or "") if settings.has_weights() else None
     network = entry(settings.model).network
-    state = saved.state if saved else network.read_foreign_weights(path) if path else {}
+    state = saved.state_dict() if saved else network.read_foreign_weights(path) if path else {}
     inherited = _inherited_options(settings, saved, state)
     options = inherited | settings.chosen_recipe().options | settings.options
-    sizes = box_sizes(dataset.split("train"), settings.image_size)
-    options = fitted_options(settings.model, options, sizes, settings.image_size)
+    options = _fitted(settings, options, box_sizes(dataset.split("train"), settings.image_size))
     torch.manual_seed(settings.seed)
     model = create_model(settings.model, len(dataset.classes), **options)
     if settings.field_rate and not model.learned_fields():

@@ -6,12 +6,10 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast, broadcast_object_list, gather_object
 
 from detectors.data.batches import Batch, Batches
 from detectors.data.record import Dataset
@@ -19,14 +17,14 @@ from detectors.errors import UserError
 from detectors.inference.predictor import Predictor
 from detectors.models.detector import Detector
 from detectors.scoring.precision import score
-from detectors.support.console import progress_bar, say
+from detectors.support.console import progress_bar, show
 from detectors.support.hardware import spare_memory
 from detectors.training.pace import Pace
 from detectors.training.run_folder import Row, RunFolder
 from detectors.training.settings import Settings
 from detectors.training.step import Stepper
+from detectors.training.team import Team
 
-T = TypeVar("T")
 # Loss scaling overflows on purpose for a few steps, until it finds its level.
 _MAX_BAD_STEPS = 20
 # Asking how many steps were bad waits for the device, so it is done once in this many.
@@ -39,13 +37,13 @@ class Trainer:
         model: Detector,
         dataset: Dataset,
         settings: Settings,
-        accelerator: Accelerator,
+        team: Team,
         workers: int,
         started: float,
     ) -> None:
         assert settings.batch_size
         assert settings.lr
-        self.accelerator, self.recipe = accelerator, settings.chosen_recipe()
+        self.team, self.recipe = team, settings.chosen_recipe()
         self.lr, self.seed = settings.lr, settings.seed or 0
         self.validation = dataset.split("val")
         self.batches = Batches(
@@ -55,14 +53,14 @@ class Trainer:
             self.recipe.augmentation,
             self.seed,
             workers,
-            accelerator.process_index,
-            accelerator.num_processes,
+            team.process_index,
+            team.num_processes,
             model.rendering,
             cache_bytes=spare_memory(),
-            pinned=accelerator.device.type == "cuda",
+            pinned=team.device.type == "cuda",
         )
         accumulated = max(round(self.recipe.accumulate_to / settings.batch_size), 1)
-        self.stepper = Stepper(model, self.recipe, accelerator, accumulated)
+        self.stepper = Stepper(model, self.recipe, team, accumulated)
         self.model = model
         self.average, self.optimizer = self.stepper.average, self.stepper.optimizer
         self.average.model.prepare_for_scoring()
@@ -74,7 +72,7 @@ class Trainer:
         self.log: list[Row] = []
 
     def state_dict(self) -> dict[str, Any]:
-        scaler = self.accelerator.scaler
+        scaler = self.team.scaler
         return {
             "model": self.model.state_dict(),
             "model_training": self.model.training_state(),
@@ -90,34 +88,31 @@ class Trainer:
         self.model.load_training_state(state["model_training"])
         self.average.model.load_state_dict(state["average"])
         self.optimizer.load_state_dict(state["optimizer"])
-        if self.accelerator.scaler and state["scaler"]:
-            self.accelerator.scaler.load_state_dict(state["scaler"])
+        if self.team.scaler and state["scaler"]:
+            self.team.scaler.load_state_dict(state["scaler"])
         self.pace = Pace(**state["pace"] | {"origin": self.pace.origin + state["pace"]["origin"]})
         self.log = state["log"]
 
     def run(self, folder: RunFolder, identity: dict[str, Any]) -> None:
         """Trains to the end. `identity` is saved with the state, to say whose it is."""
-        if self.accelerator.is_main_process and not self.log:
-            folder.save_state(identity | self.state_dict())
         # The workers are forked before the progress bar has a thread.
         with (
             self.batches.stream(len(self.log), self._wants_mosaic) as batches,
             progress_bar() as bar,
         ):
+            if self.team.process_index == 0 and not self.log:
+                folder.save_state(identity | self.state_dict())
+                folder.save_batch(first := next(batches), self.model.class_names)
+                batches = itertools.chain([first], batches)
             task = bar.add_task("Training", total=1)
             while self.pace.progress < 1:
                 row = self._epoch(batches, lambda: bar.update(task, completed=self.pace.progress))
                 self.log.append(row)
-                if self._agree_on(self.pace.report_is_due()):
+                if self.team.from_first(self.pace.report_is_due):
                     began = time.monotonic()
                     self._report(row, folder, identity)
                     self.pace.add_report(time.monotonic() - began)
-                say(_describe(row, self.pace.progress))
-
-    def _agree_on(self, value: T) -> T:
-        """The first process's value."""
-        agreed: T = broadcast_object_list([value])[0]
-        return agreed
+                show(_describe(row, self.pace.progress))
 
     def _wants_mosaic(self, steps: int) -> bool:
         # Batches are made ahead, so a run of fixed length must go by the batch's own place.
@@ -126,7 +121,7 @@ class Trainer:
 
     def _epoch(self, batches: Iterator[Batch], on_step: Callable[[], None]) -> Row:
         epoch, pace, first_step = len(self.log), self.pace, self.pace.steps
-        seed = np.random.SeedSequence([self.seed, epoch, self.accelerator.process_index])
+        seed = np.random.SeedSequence([self.seed, epoch, self.team.process_index])
         torch.manual_seed(int(seed.generate_state(1)[0]))
         totals: Counter[str] = Counter()  # They stay on the device until the epoch ends.
         waiting, began = 0.0, time.monotonic()
@@ -142,7 +137,7 @@ class Trainer:
             now = time.monotonic()
             pace.advance(now - ready, len(self.validation) / self.batches.batch_size)
             if pace.total_seconds:
-                pace.progress = self._agree_on(pace.progress)
+                pace.progress = self.team.from_first(lambda: pace.progress)
             ready = now
             on_step()
             if pace.progress == 1:
@@ -167,23 +162,21 @@ class Trainer:
         )
 
     def _report(self, row: Row, folder: RunFolder, identity: dict[str, Any]) -> None:
-        accelerator, average = self.accelerator, self.average.model
+        team, average = self.team, self.average.model
         # Each process has its own BatchNorm statistics until here.
-        broadcast([*self.model.buffers(), *average.buffers()])
-        allowed = (
-            _MAX_BAD_STEPS if accelerator.scaler else min(len(self.batches), _MAX_BAD_STEPS) - 1
-        )
+        team.copy_from_first([*self.model.buffers(), *average.buffers()])
+        allowed = _MAX_BAD_STEPS if team.scaler else min(len(self.batches), _MAX_BAD_STEPS) - 1
         finite = torch.stack([tensor.isfinite().all() for tensor in average.state_dict().values()])
         if self.optimizer.bad_steps_in_a_row > allowed or not finite.all():
             raise self._divergence()
-        share = math.ceil(len(self.validation) / accelerator.num_processes)
-        own = self.validation[accelerator.process_index * share :][:share]
-        found = gather_object(list(Predictor(average, accelerator.device).on_samples(own)))
+        share = math.ceil(len(self.validation) / team.num_processes)
+        own = self.validation[team.process_index * share :][:share]
+        found = team.gather(list(Predictor(average, team.device).on_samples(own)))
         overall = score(self.validation, found, average.class_names, by_size=False).overall
         best = max((earlier.get("ap", -1) for earlier in self.log), default=-1)
         row.update(ap=overall["ap"] or 0.0, ap50=overall["ap50"] or 0.0)
         row.update(self.model.after_validation(row["ap50"]))
-        if accelerator.is_main_process:
+        if team.process_index == 0:
             folder.save_results(average, self.log, is_best=row["ap"] >= best)
             folder.save_state(identity | self.state_dict())
 

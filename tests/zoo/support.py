@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from xml.sax.saxutils import escape
 
@@ -33,6 +35,17 @@ def run(*arguments):
     with pytest.raises(SystemExit) as stop:
         cli.run([str(argument) for argument in arguments], time.monotonic())
     return stop.value.code or None
+
+
+def train_in_two_processes(data, folder, **settings):
+    """Each has a folder of its own, and both must end alike. Returns each epoch's AP50."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    script = ROOT / "tests/zoo/train_each_rank.py", data, folder, json.dumps(settings)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    subprocess.run([*launch, "--local-addr=127.0.0.1", *script], env=environment, check=True)
+    first, second = (torch.load(folder / f"{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    return first[-1]
 
 
 def save_image(path, size=SIZE, **options):

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import torch
-from PIL import Image
 
-from detectors import list_models, load
-from detectors.cli import evaluate, export
+from detectors import checkpoint, list_models, load
+from detectors.cli import export
 from detectors.inference.predictor import for_inference
 from detectors.models.detector import Detector
 from tests.zoo.support import SCENES, run, target, write_yolo
@@ -44,13 +43,13 @@ def test_inspect_counts_and_plots(tmp_path, capsys):
         "ignored": 0,
         "per_class": {"boat": 1, "ship": 2},
     }
-    assert Image.open(tmp_path / "plots/boxes.png").size == (600, 450)
+    assert {path.name for path in (tmp_path / "plots").iterdir()} == {"boxes.png", "labels.png"}
 
 
 def test_eval_matches_classes_by_name_and_keeps_them_as_text(tmp_path, capsys, monkeypatch):
     model = RedFinder(2)
     model.class_names, model.image_size = ["other", NAME], 128
-    monkeypatch.setattr(evaluate, "load", lambda _: model)
+    monkeypatch.setattr(checkpoint, "load", lambda _: model)
     scenes = {split: {"d": [(NAME, 25, 25, 75, 50)]} for split in SCENES}
     save(
         write_yolo(tmp_path, scenes, [NAME, "new"]) / "images/val/d.jpg",
@@ -78,7 +77,7 @@ def test_eval_counts_faint_detections(tmp_path, capsys, monkeypatch):
 
     model = Faint(2)
     model.class_names, model.image_size = ["ship", "boat"], 100
-    monkeypatch.setattr(evaluate, "load", lambda _: model)
+    monkeypatch.setattr(checkpoint, "load", lambda _: model)
     assert run("eval", "w", write_yolo(tmp_path), "--json") is None
     assert json.loads(capsys.readouterr().out)["ap"] == 1
 

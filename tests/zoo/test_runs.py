@@ -4,9 +4,6 @@ import csv
 import io
 import json
 import lzma
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +18,7 @@ from detectors.data.images import Rendering
 from detectors.data.sources import open_dataset
 from detectors.support.files import locked, write_file
 from detectors.training.run_folder import RunFolder
-from tests.zoo.support import run, write, write_yolo
-from tools.native import ROOT
+from tests.zoo.support import run, train_in_two_processes, write, write_yolo
 
 # Release 0.1.0 wrote this after two of four epochs on `rectangles`. Never regenerate it.
 RESUME_1 = Path(__file__).with_name("resume-1.pt.xz")
@@ -86,25 +82,9 @@ def test_a_released_run_refuses_other_data_unless_the_labels_are_now_repaired(
 
 
 def test_without_a_shared_disk_every_process_resumes_from_the_firsts_state(rectangles, tmp_path):
-    script = f"""
-import os, pathlib, time, torch
-from detectors.cli.train import train
-from detectors.training.settings import Settings
-out = pathlib.Path({str(tmp_path)!r}, os.environ["RANK"])
-trainer = train({str(rectangles)!r}, out, Settings(), True, "cpu", 0, time.monotonic())
-torch.save([len(trainer.log), dict(trainer.model.named_parameters())], out.with_suffix(".pt"))
-"""
-    write(tmp_path / "resume.py", script)
     state = torch.load(io.BytesIO(lzma.decompress(RESUME_1.read_bytes())), weights_only=True)
     RunFolder(tmp_path / "0").save_state(state | {"processes": 2})
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    subprocess.run(
-        [*launch, "--local-addr=127.0.0.1", tmp_path / "resume.py"], env=environment, check=True
-    )
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert first[0] == 4
+    assert len(train_in_two_processes(rectangles, tmp_path, resume=True)) == 4
 
 
 def test_a_folder_in_use_is_refused(rectangles, tmp_path):

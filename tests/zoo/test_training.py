@@ -23,7 +23,7 @@ from detectors.recipes import Recipe
 from detectors.training import pace, trainer
 from detectors.training.settings import Settings
 from detectors.training.start import starting_checkpoint, starting_model
-from tests.zoo.support import run, write, write_yolo, yolo_rows
+from tests.zoo.support import run, train_in_two_processes, write, write_yolo, yolo_rows
 from tools.native import ROOT
 
 FLAGS = [
@@ -100,6 +100,8 @@ def test_a_run_leaves_its_files_and_is_not_overwritten(data, unbroken, capsys):
         "resume.pt",
         "metrics.csv",
         "curves.png",
+        "batch.png",
+        "run.json",
     }
     assert "already holds a run" in run("train", data, "--out", unbroken, *FLAGS)
     assert run("train", data, "--out", unbroken, "--resume") is None
@@ -161,18 +163,16 @@ def test_a_full_disk_at_any_file_loses_nothing(data, unbroken, tmp_path, monkeyp
 
 
 def test_two_processes_agree_and_score_as_one(data, tmp_path, capsys):
-    script = Path(__file__).with_name("train_each_rank.py")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    environment = ONE_THREAD | {"PYTHONPATH": str(ROOT)}
-    subprocess.run(
-        [*launch, "--local-addr=127.0.0.1", script, data, tmp_path], env=environment, check=True
-    )
-    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert run("eval", tmp_path / "last.safetensors", data, "--json") is None
+    fixture = str(Path(__file__).with_name("version-1.safetensors"))
+    settings = {"model": "ms-yolov3", "epochs": 2, "batch_size": 4, "lr": 1e-4, "weights": fixture}
+    train_in_two_processes(data, tmp_path, **settings)
+    assert not (tmp_path / "1").exists()
+    assert run("eval", tmp_path / "0/last.safetensors", data, "--json") is None
     alone = json.loads(capsys.readouterr().out)
     assert alone["ap50"] > 0
-    assert log(tmp_path, "ap", "ap50")[-1] == pytest.approx([alone["ap"], alone["ap50"]], abs=1e-4)
+    assert log(tmp_path / "0", "ap", "ap50")[-1] == pytest.approx(
+        [alone["ap"], alone["ap50"]], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(("check_every", "stops_at"), [(50, 6), (2, 4)])
@@ -272,7 +272,7 @@ def test_a_newer_or_damaged_checkpoint_is_explained(unbroken, tmp_path):
         (["--device=cuda:99"], "--device must be cpu"),
         (["--set=enhance"], "--set takes option=value"),
         (["--set=rule=atss"], "rule must be one of"),
-        (["--weights=gone.pth"], "gone.pth: No such file"),
+        (["--weights=gone.pth"], "gone.pth: no such weights file"),
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_no_run(data, tmp_path, flags, message):

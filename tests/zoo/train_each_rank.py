@@ -1,20 +1,21 @@
-"""Under torchrun: trains, and saves what each process ended with."""
+"""Under torchrun: trains as the JSON says, and saves what each process ended with."""
 
+import json
 import os
 import sys
-import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from detectors.cli.train import train
-from detectors.training.settings import Settings
+import detectors
+from detectors.training.trainer import Trainer
 
 if __name__ == "__main__":
-    data, out = sys.argv[1], Path(sys.argv[2])
-    fixture = Path(__file__).with_name("version-1.safetensors")
-    settings = Settings("ms-yolov3", epochs=2, batch_size=4, lr=1e-4, weights=str(fixture))
-    trainer = train(data, out, settings, False, "cpu", 0, time.monotonic())
-    state = trainer.state_dict()
-    scores = [row["ap50"] for row in state["log"]]
-    torch.save([state["model"], state["average"], scores], out / f"rank{os.environ['RANK']}.pt")
+    data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]
+    with mock.patch.object(Trainer, "run", autospec=True, side_effect=Trainer.run) as spy:
+        run = detectors.train(
+            data, folder / rank, device="cpu", workers=0, **json.loads(sys.argv[3])
+        )
+    state, scores = spy.call_args.args[0].state_dict(), [row["ap50"] for row in run.history]
+    torch.save([state["model"], state["average"], scores], folder / f"{rank}.pt")

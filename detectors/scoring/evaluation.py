@@ -1,0 +1,156 @@
+"""`detectors.evaluate`: the scores of weights, or of another tool's results, and their pictures."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from detectors.checkpoint import MAX_IMAGE_SIZE, Weights, open_model, tile_size
+from detectors.data.images import Rendering, read_picture
+from detectors.data.record import Dataset, Sample
+from detectors.data.sources import open_dataset
+from detectors.data.splits import for_inspection, for_scoring, split_called
+from detectors.errors import UserError, integer_in
+from detectors.inference.predictor import Detections, Predictor
+from detectors.models.detector import Detector
+from detectors.scoring.mistakes import Mistake, mistakes
+from detectors.scoring.precision import Figure, score
+from detectors.scoring.results_file import read_results
+from detectors.support import plots
+from detectors.support.console import noting, progress_bar, say
+from detectors.support.hardware import pick_device
+from detectors.support.plots import Panel, sheet, short
+
+_SHOWN = 8  # Of the misses, and as many of the false alarms.
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    overall: dict[str, Figure]  # Fractions. None stands where there were no boxes to find.
+    per_class: dict[str, dict[str, Figure]]
+    split: str
+    images: int
+    trained_on: int | None  # How many of those the model was trained on, if it records that.
+    notes: list[str]  # What was repaired, skipped, dropped or decided.
+    # Rows are the labels and columns what was found, as in `per_class` and then the background.
+    confusion: np.ndarray = dataclasses.field(repr=False)
+    mistakes: list[Mistake] = dataclasses.field(repr=False)
+
+
+def evaluate(
+    weights: Weights,
+    data: str | os.PathLike[str],
+    *,
+    split: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    image_size: int | None = None,
+    tile: int | None = None,
+    device: str | torch.device | None = None,
+    stretch: tuple[float, float] | None = None,
+    bands: tuple[int, ...] | None = None,
+    model: str | None = None,
+    verbose: bool = False,
+) -> Evaluation:
+    """Scores `weights` by COCO's rules: a file, "coco", a loaded model, or a COCO results .json.
+
+    The keywords are the flags of `eval`. `verbose` prints the notes, as the command does.
+    """
+    rendering, seen = Rendering(stretch, bands), None
+    image_size = image_size and integer_in("--image-size", image_size, 32, MAX_IMAGE_SIZE)
+    with noting(verbose) as notes:
+        if isinstance(weights, Detector) or Path(weights).suffix.lower() != ".json":
+            network = copy.copy(open_model(weights, model))  # The caller's keeps its settings.
+            network.rendering = rendering = rendering.over(network.rendering)
+            chosen_device = pick_device(None if device is None else str(device))
+            dataset = _for_model(network, open_dataset(data, rendering), split)
+            ((split, samples),) = dataset.splits.items()
+            found = _detect(network, samples, chosen_device, image_size, tile_size(tile))
+            if network.trained_on:
+                seen = sum(one.digest in network.trained_on for one in samples)
+        elif image_size or tile or model:
+            raise UserError(
+                f"{weights} holds results; --image-size, --tile and --model need weights"
+            )
+        else:
+            dataset = open_dataset(data, rendering)
+            split, samples = _for_results(dataset, split)
+            found = read_results(Path(weights), samples, dataset.classes)
+        scores, classes = score(samples, found, dataset.classes), dataset.classes
+        threshold = scores.overall["score_threshold"] or 0
+        confusion, errors = mistakes(samples, scores.matches, classes, threshold)
+        if out is not None:
+            paths = plots.paths(Path(out), "precision-recall", "confusion", "mistakes")
+            plots.precision_recall(scores.curves, classes, paths[0])
+            plots.confusion(confusion, classes, threshold, paths[1])
+            _draw_worst(errors, samples, found, threshold, rendering, paths[2])
+            say(f"Saved {', '.join(map(str, paths))}")
+    figures = scores.overall, scores.classes
+    return Evaluation(*figures, split, len(samples), seen, notes, confusion, errors)
+
+
+def _for_model(model: Detector, dataset: Dataset, split: str | None) -> Dataset:
+    dataset, known = for_scoring(dataset, split, model.trained_on), model.class_names
+    say(*dataset.report.lines())
+    unknown = [name for name in dataset.classes if name not in known]
+    if unknown == dataset.classes:
+        raise UserError(
+            f"the model finds {', '.join(known)}, but the data's classes are {', '.join(unknown)}"
+        )
+    if unknown:
+        say(f"The model cannot find {', '.join(unknown)}: any such boxes count as missed.")
+    return dataset.with_classes(known)
+
+
+def _for_results(dataset: Dataset, split: str | None) -> tuple[str, list[Sample]]:
+    """Nothing is held out unless that is asked for: the other tool has not heard of our tenth."""
+    default = "val" if "val" in dataset.splits else list(dataset.splits)[-1]
+    if (split := split_called(split or default) or split or default) not in dataset.splits:
+        dataset = for_inspection(dataset)
+    say(*dataset.report.lines())
+    # pycocotools ranks equal scores by their image's id.
+    ids = {one.path: one.coco.image if one.coco else "" for one in dataset.split(split)}
+    return split, sorted(dataset.split(split), key=lambda s: (len(ids[s.path]), ids[s.path]))
+
+
+def _detect(
+    model: Detector, samples: list[Sample], device: torch.device, size: int | None, tile: int | None
+) -> list[Detections]:
+    model.prepare_for_scoring()
+    found = Predictor(model, device, size).on_samples(samples)
+    with progress_bar() as bar:
+        return list(bar.track(found, len(samples), description="Detecting"))
+
+
+def _draw_worst(
+    errors: Sequence[Mistake],
+    samples: Sequence[Sample],
+    found: Sequence[Detections],
+    threshold: float,
+    rendering: Rendering,
+    path: Path,
+) -> None:
+    """Each with its surroundings, which show whether the model or the label is to blame."""
+    images, panels = {pair[0].path: pair for pair in zip(samples, found, strict=True)}, []
+    misses, others = ([one for one in errors if bool(one.found) == flag] for flag in (False, True))
+    for file, box, label, name, confidence in misses[:_SHOWN] + others[:_SHOWN]:
+        (sample, near), corners = images[file], np.reshape(box, (2, 2))
+        size = np.array([sample.width, sample.height])
+        sides = np.minimum(max(2.5 * np.ptp(corners, axis=0).max(), 96), size).astype(int)
+        start = np.clip(corners.mean(0) - sides / 2, 0, size - sides).astype(int)
+        pixels = read_picture(file, rendering)[start[1] :, start[0] :][: sides[1], : sides[0]]
+        kinds = sample.boxes, near.boxes[near.scores >= threshold], np.array([box])
+        boxes = np.concatenate(kinds) - np.tile(start, 2)
+        groups = np.repeat([0, 1, 3 if name is None else 4], [*map(len, kinds)])
+        inside = ((boxes[:, :2] < sides) & (boxes[:, 2:] > 0)).all(1)
+        if name is None:
+            what = f"missed {short(label or '', 22)}" + f", at {confidence:.3f}" * (confidence > 0)
+        else:
+            what = f"{short(label, 16)} taken for" if label else "false"
+            what += f" {short(name, 16)}, at {confidence:.2f}"
+        panels.append(Panel(pixels, f"{what}\n{short(file.name)}", boxes[inside], groups[inside]))
+    legend = ["labels", "detections", "", "the miss", "the wrong detection"]
+    sheet(panels, legend, path, numbers=False)
