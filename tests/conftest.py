@@ -1,6 +1,7 @@
 """The `device` fixture runs a test on every backend that this machine has."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -48,6 +49,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: too slow or large for sanitizers and coverage")
     config.addinivalue_line("markers", "small: the set that runs under compute-sanitizer")
     config.addinivalue_line("markers", "xdist_group(name): never run two of these at once")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave so many lasting objects that each sweep of them takes half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def runs_on_sm120(metafunc):

@@ -57,6 +57,8 @@ CLANG_QUIET = ["-Wno-bitwise-instead-of-logical"]
 GCC_INTERLEAVE = ["-fschedule-insns", "-fsched-pressure"]
 # The assignment ranks equal inputs by index, so every inlined copy of a formula must round alike.
 NO_FUSED_MULTIPLY_ADD = ("assign",)
+# These GPUs get the same machine code from an older one's PTX, which nvcc then makes only once.
+SHARED_PTX = {"sm_86": "80", "sm_89": "80", "sm_110": "100"}
 HOST = ["-fPIC", "-fvisibility=hidden"]
 
 
@@ -102,18 +104,23 @@ class Library:
             "-o",
             str(target),
         ]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.compile(
+            f"build {_path(target)}: run {' '.join(self.commands)}",
+            f"  command_line = {shlex.join(link).replace('$', '$$')}",
+        )
+        return target
+
+    def compile(self, *more_lines: str) -> None:
         lines = ["rule run", "  command = $command_line", "  description = $out"]
         for name, (source, command) in self.commands.items():
             lines += [f"build {name}: run {_path(source)}", f"  depfile = {name}.d", "  deps = gcc"]
             lines += [f"  command_line = {command.replace('$', '$$')}"]
-        lines += [f"build {_path(target)}: run {' '.join(self.commands)}"]
-        lines += [f"  command_line = {shlex.join(link).replace('$', '$$')}"]
+        lines += more_lines
         self.folder.mkdir(parents=True, exist_ok=True)
-        target.parent.mkdir(parents=True, exist_ok=True)
         (self.folder / "build.ninja").write_text("\n".join(lines) + "\n", encoding="utf-8")
         jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
         subprocess.run([find_ninja(), "-k0", "-C", str(self.folder), *jobs], check=True)
-        return target
 
 
 def _path(path: Path) -> str:
@@ -147,12 +154,18 @@ def architectures_of(source: Path, wanted: list[str]) -> list[str]:
 
 
 def cpu_library(
-    cxx: list[str], folder: Path, flags: Sequence[str], instruction_sets: dict[str, list[str]]
+    cxx: list[str],
+    folder: Path,
+    flags: Sequence[str],
+    instruction_sets: dict[str, list[str]],
+    only_kernels: bool = False,
 ) -> Library:
     library = Library(folder / "cpu", cxx, [*flags, *([] if is_gcc(cxx) else CLANG_QUIET)])
     sources = sorted(CSRC.glob("*/cpu/*.cpp"))
     kernels = [source for source in sources if "FRACCONV_ISA" in source.read_text("utf-8")]
-    library.add_bindings([*bindings(cuda=False), *(one for one in sources if one not in kernels)])
+    if not only_kernels:
+        others = [source for source in sources if source not in kernels]
+        library.add_bindings([*bindings(cuda=False), *others])
     for name, enable in instruction_sets.items():
         for source in kernels:
             op = source.parts[-3]
@@ -185,7 +198,10 @@ def build_cuda(
         nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
     for source in sorted(CSRC.glob("*/cuda/**/*.cu")):
         names = architectures_of(source, architectures)
-        targets = [f"-gencode=arch=compute_{name.split('_')[1]},code={name}" for name in names]
+        targets = [
+            f"-gencode=arch=compute_{SHARED_PTX.get(name, name.split('_')[1])},code={name}"
+            for name in names
+        ]
         maths = (
             ["--fmad=false"] if source.relative_to(CSRC).parts[0] in NO_FUSED_MULTIPLY_ADD else []
         )
@@ -219,11 +235,22 @@ def main() -> None:
     parser.add_argument(
         "--strict", action="store_true", help="fail on warnings, spills and missing compilers"
     )
-    asked = parser.parse_args().strict
+    parser.add_argument(
+        "--only-cpu-kernels", action="store_true", help="compile them ahead; that needs no torch"
+    )
+    arguments = parser.parse_args()
+    asked = arguments.strict
     # A strict build stays strict, or `make demo` after `make test` would compile everything again.
     was_strict = ROOT / "build" / "strict"
+    strict = asked or was_strict.exists()
     try:
-        build(ROOT / "build", ROOT / "fracconv", asked or was_strict.exists(), partial=not asked)
+        if arguments.only_cpu_kernels:
+            flags = STRICT if strict else []
+            cpu_library(
+                find_cxx(), ROOT / "build", flags, INSTRUCTION_SETS, only_kernels=True
+            ).compile()
+        else:
+            build(ROOT / "build", ROOT / "fracconv", strict, partial=not asked)
     except Missing as reason:
         sys.exit(
             f"fracconv: {reason}. A strict build needs every compiler; "

@@ -5,9 +5,9 @@ So we look for the cheapest way through the machine code that does at least as m
 a linear program, with a variable for how often each branch is taken.
 """
 
+import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -42,13 +42,15 @@ class Executed(NamedTuple):
     stores: float  # To global memory.
 
 
-def _work(instruction: Instruction) -> Counter[str]:
-    name, *modifiers = instruction.opcode.split(".")
+@functools.cache
+def _work(opcode: str) -> tuple[int, ...]:
+    """How much it does of each of KINDS."""
+    name, *modifiers = opcode.split(".")
     if name in EVENTS:
-        return Counter([EVENTS[name]])
+        return tuple(int(kind == EVENTS[name]) for kind in KINDS)
     bits = [part.lstrip("US") for part in modifiers if re.fullmatch(r"[US](8|16)|64|128", part)]
     width = 16 if name in ("LDSM", "STSM") else int(bits[0]) // 8 if bits else 4
-    return Counter(dict.fromkeys(MOVES.get(name, ()), width))
+    return tuple(width * (kind in MOVES.get(name, ())) for kind in KINDS)
 
 
 class Program:
@@ -78,8 +80,7 @@ class Program:
         in_loop = np.isin(loop, loop[self.sources[loop[self.sources] == loop[targets]]])[:-1]
 
         bodies = [[one for i in range(*run) for one in self._with_callee(i)] for run in runs]
-        work = [sum(map(_work, body), Counter()) for body in bodies]
-        self.work = np.array([[counts[kind] for counts in work] for kind in KINDS])
+        self.work = np.array([np.sum([_work(one.opcode) for one in body], 0) for body in bodies]).T
         self.lengths = np.array([len(body) for body in bodies])
 
         def matching(pattern: str) -> list[int]:
