@@ -80,8 +80,3 @@ def locked(folder: Path) -> Iterator[None]:
             if is_new:
                 folder.rmdir()  # Fails unless nothing was written.
         lock.release()
-
-
-def picture_path(out: Path, name: str) -> Path:
-    """`out` itself if it names a picture, and otherwise `name` in that folder."""
-    return out if out.suffix.lower() in (".png", ".jpg", ".svg", ".pdf") else out / name

@@ -12,7 +12,7 @@ from tools.gpu_check.runner import Step
 PYTHON = [sys.executable, "-u", "-m"]
 FOR_TESTS = ("pytest", "hypothesis", "torchvision")
 FOR_BENCHMARKS = ("torchvision", "matplotlib", "rich")
-FOR_ZOO = (*FOR_BENCHMARKS, "accelerate", "cv2", "lxml", "psutil", "safetensors", "timm", "typer")
+FOR_ZOO = (*FOR_BENCHMARKS, "cv2", "lxml", "psutil", "safetensors", "timm", "typer")
 # With these a newer GPU runs the code that older ones run.
 NO_CLUSTERS, MMA = {"FRACCONV_CLUSTERS": "0"}, {"FRACCONV_CONV_ROUTE": "mma"}
 # A kernel that fails its self-check must fail the step, and not be replaced by a slower route.

@@ -44,7 +44,9 @@ class Checks:
         assert (found / "predictions.json").is_file()
 
     def float16(self) -> None:
-        with mock.patch("detectors.cli.train.training_precision", return_value="fp16") as choice:
+        with mock.patch(
+            "detectors.training.team.training_precision", return_value="fp16"
+        ) as choice:
             self.family(YOLOX)
         choice.assert_called()
 
