@@ -15,13 +15,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
 
 from benchmarks import records
 from detectors.data.sources import open_dataset
 from detectors.support import hardware
 from detectors.training.settings import Settings
 from detectors.training.start import starting_model
+from detectors.training.team import Team
 from detectors.training.trainer import Trainer
 
 BATCH, SIDE, STEPS_IN_A_TURN = 8, 320, 4
@@ -35,9 +35,8 @@ def training(data: Path, model: str) -> Iterator[Iterator[None]]:
     hardware.reuse_freed_memory()
     device, dataset = torch.device("cpu"), open_dataset(data)
     settings = Settings(model, SIDE, epochs=1, batch_size=BATCH, lr=1e-3, seed=0)
-    accelerator = Accelerator(cpu=True, mixed_precision=hardware.training_precision(device))
     network, workers = starting_model(settings, dataset, None), hardware.default_workers(device)
-    trainer = Trainer(network, dataset, settings, accelerator, workers, time.monotonic())
+    trainer = Trainer(network, dataset, settings, Team(device), workers, time.monotonic())
     with trainer.batches.stream(0, lambda _: True) as batches:
 
         def steps() -> Iterator[None]:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from detectors import recipes
 from detectors.errors import UserError, one_of
 from detectors.models.detector import Detector
@@ -105,13 +103,6 @@ def all_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     merged = defaults | entry(name).presets | options
     plain: dict[str, Any] = json.loads(json.dumps(merged, default=lambda array: array.tolist()))
     return plain
-
-
-def fitted_options(
-    name: str, options: dict[str, Any], sizes: np.ndarray, image_size: int
-) -> dict[str, Any]:
-    """`options`, plus fields or anchors for these box sizes where `options` sets none."""
-    return entry(name).network.fit_options(all_options(name, options), sizes, image_size) | options
 
 
 def coco_weights(name: str, options: dict[str, Any] | None = None) -> Path:

@@ -33,6 +33,7 @@ class Detector(nn.Module):
     stride = 32
     min_score = 0.01
     rendering = Rendering()  # How the files that it was trained on became pictures.
+    tile: int | None = None  # The side of the windows that it was trained on; 0 for whole pictures.
     # Hashes of the images that it was trained on, so that scoring can tell when it meets them.
     trained_on: frozenset[int] = frozenset()
     # How the state dict's keys begin for the parts that the option `residual` would rearrange.

@@ -79,13 +79,13 @@ def test_each_kind_of_wait_is_noticed(wait):
 
 
 def stepper_on(device, model, recipe, scaler=None):
-    accelerator = SimpleNamespace(
+    team = SimpleNamespace(
         device=torch.device(device),
         scaler=scaler,
         prepare=lambda model: model,
         backward=lambda loss: (scaler.scale(loss) if scaler else loss).backward(),
     )
-    return Stepper(model, recipe, accelerator)
+    return Stepper(model, recipe, team)
 
 
 def small_batch():
