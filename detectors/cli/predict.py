@@ -30,7 +30,7 @@ def predict(
 ) -> None:
     predictor = Predictor(load(weights), pick_device(device), image_size)
     predictor.model.rendering = rendering.over(predictor.model.rendering)
-    finder = Finder(predictor, min_score, tile, heatmap)
+    finder = Finder(predictor, min_score, tile)
     path = demo_folder() / "images/val" if source == "demo" else Path(source)
     if not path.exists():
         raise UserError(f"{source}: no such file or folder")
@@ -41,7 +41,7 @@ def predict(
             say(f"Passed over the files that end in {', '.join(others)}.")
         began = time.monotonic()
         with open_listing(folder, predictor.model.class_names) as listing, progress_bar() as bar:
-            (job := Job(finder, folder, listing)).run(sources, bar)
+            (job := Job(finder, folder, listing, heatmap)).run(sources, bar)
     _report(job, time.monotonic() - began)
 
 

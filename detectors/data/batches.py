@@ -19,6 +19,7 @@ from detectors.data.geometry import as_images, resize_long_side
 from detectors.data.images import AUTOMATIC, Rendering, read_picture
 from detectors.data.picture_cache import PictureCache
 from detectors.data.record import Kind, Sample
+from detectors.data.windows import Window, cut_windows
 from detectors.recipes import Augmentation
 from detectors.support.processes import in_own_process, shared_zeros
 from detectors.support.threads import map_in_threads
@@ -52,6 +53,7 @@ class _Job(NamedTuple):
 
 
 _Targets = tuple[np.ndarray, np.ndarray, list[int]]
+_Reader = Callable[[int, int], np.ndarray]  # From a row of a job to its pixels.
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,6 @@ class Batches:
         ahead = self.workers + min(self.workers, 4)
         # A slot comes round again only when no batch that is under way can want its picture.
         ring = max(_POOL, share) + ahead * share
-        slot_bytes = max(map(self._most_bytes, self.samples))
-        slots = self.cache_bytes // slot_bytes
-        keeps_all = len(self.samples) <= max(slots, ring)
-        cache = PictureCache(min(slots, len(self.samples) if keeps_all else ring), slot_bytes)
         idle: queue.SimpleQueue[tuple[np.ndarray, Callable[[_Job], _Targets]]] = queue.SimpleQueue()
 
         def fetch(job: _Job) -> Batch:
@@ -100,9 +98,18 @@ class Batches:
                 idle.put(worker)
 
         with contextlib.ExitStack() as stack:
+            if windows := [one for one in self.samples if isinstance(one, Window)]:
+                squares, keeps_all = stack.enter_context(cut_windows(windows, self.rendering)), True
+                read: _Reader = lambda _, index: np.asarray(squares[index])  # noqa: E731
+            else:
+                slot_bytes = max(map(self._most_bytes, self.samples))
+                slots = self.cache_bytes // slot_bytes
+                keeps_all = len(self.samples) <= max(slots, ring)
+                slots = min(slots, len(self.samples) if keeps_all else ring)
+                read = functools.partial(self._read, PictureCache(slots, slot_bytes))
             for _ in range(max(self.workers, 1)):
                 canvas = shared_zeros((share, side, side, 3))
-                draw = functools.partial(self._draw, canvas, cache)
+                draw = functools.partial(self._draw, canvas, read)
                 call = stack.enter_context(in_own_process(draw)) if self.workers else draw
                 idle.put((canvas, call))
             # These threads only wait for a worker, and copy what it drew.
@@ -139,12 +146,12 @@ class Batches:
         tensor.numpy()[:] = array  # torch's own copy would take the training loop's threads.
         return tensor
 
-    def _draw(self, canvas: np.ndarray, cache: PictureCache, job: _Job) -> _Targets:
+    def _draw(self, canvas: np.ndarray, read: _Reader, job: _Job) -> _Targets:
         random = np.random.default_rng([self.seed, job.epoch, job.step + 1, self.rank])
-        pictures, fillers = [self._picture(cache, *row) for row in job.own], []
+        pictures, fillers = [self._picture(read, *row) for row in job.own], []
         if job.pool is not None:
             drawn = random.choice(job.pool, _FILLERS * len(pictures))
-            fillers = [self._picture(cache, *row) for row in drawn]
+            fillers = [self._picture(read, *row) for row in drawn]
         squares = augment(pictures, fillers, canvas, self.augmentation, random)
         _, boxes, labels = zip(*squares, strict=True)
         return np.concatenate(boxes), np.concatenate(labels), [len(one) for one in labels]
@@ -157,13 +164,16 @@ class Batches:
         scale = min(2 * self._needed_side() / max(sample.width, sample.height), 1)
         return 3 * math.ceil(sample.width * scale) * math.ceil(sample.height * scale)
 
-    def _picture(self, cache: PictureCache, slot: int, index: int) -> Picture:
-        sample = self.samples[index]
+    def _read(self, cache: PictureCache, slot: int, index: int) -> np.ndarray:
         if (pixels := cache.get(slot, index)) is None:
-            pixels = read_picture(sample.path, self.rendering, self._needed_side())
+            pixels = read_picture(self.samples[index].path, self.rendering, self._needed_side())
             if max(pixels.shape) > 2 * self._needed_side():
                 pixels = resize_long_side(pixels, self._needed_side())
             cache.offer(slot, index, pixels)
+        return pixels
+
+    def _picture(self, read: _Reader, slot: int, index: int) -> Picture:
+        sample, pixels = self.samples[index], read(slot, index)
         scale = (pixels.shape[1] / sample.width, pixels.shape[0] / sample.height) * 2
         kept = sample.kinds != Kind.CROWD
         return Picture(pixels, sample.boxes[kept] * scale, sample.labels[kept])

@@ -1,4 +1,4 @@
-"""Resizing and letterboxing."""
+"""Resizing and padding."""
 
 from collections.abc import Sequence
 
@@ -21,16 +21,10 @@ def resize_long_side(pixels: np.ndarray, size: int) -> np.ndarray:
     return resize(pixels, width, height)
 
 
-def grey_square(size: int) -> np.ndarray:
-    return np.full((size, size, 3), GREY, np.uint8)
-
-
-def letterbox(pixels: np.ndarray, size: int) -> tuple[np.ndarray, tuple[int, int]]:
-    """The picture in the top left of a grey square, and the width and height that it has there."""
-    square, inner = grey_square(size), resize_long_side(pixels, size)
-    height, width = inner.shape[:2]
-    square[:height, :width] = inner
-    return square, (width, height)
+def pad_to_square(pixels: np.ndarray, side: int) -> np.ndarray:
+    """A copy of the picture in the top left of a grey square."""
+    below, right = side - pixels.shape[0], side - pixels.shape[1]
+    return cv2.copyMakeBorder(pixels, 0, below, 0, right, cv2.BORDER_CONSTANT, value=[GREY] * 3)
 
 
 def as_images(squares: Sequence[np.ndarray] | np.ndarray | Tensor, device: torch.device) -> Tensor:

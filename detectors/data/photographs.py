@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from detectors.data.rendering import Bands, check_size, pick_bands
+from detectors.data.rendering import Bands, check_size, is_mask, pick_bands
 from detectors.errors import UserError
 
 FIRST_OF_SEVERAL = "only the first of several pictures read"
@@ -50,7 +50,7 @@ def read_photograph(
     """The bands, which for a JPEG may be reduced towards `long_side`, and the full size."""
     image = open_photograph(file)
     check_size(*(size := image.size))
-    alpha, several = None, False
+    values, several = None, False
     # A camera's JPEG opens as MPO if it carries a preview, which is no second picture.
     if image.format in ("JPEG", "MPO"):
         values = _read_jpeg(image, file, long_side)
@@ -60,13 +60,23 @@ def read_photograph(
         several = getattr(image, "is_animated", False)
         if image.format == "PNG":
             _load_png(image, file)
-        values, alpha = _split_alpha(image)
-    bands = pick_bands(np.atleast_3d(values), wanted)
-    if alpha is not None and not bands.leave_out_transparent(alpha):
-        bands.notes += ("alpha band unused",)
-    bands.orientation = read_orientation(image)
+    bands = pillow_bands(image, wanted, values)
     bands.notes += (FIRST_OF_SEVERAL,) * several
     return bands, size
+
+
+def pillow_bands(
+    image: Image.Image, wanted: Sequence[int] | None, values: np.ndarray | None = None
+) -> Bands:
+    """`values` are the image's samples, if they have been read another way."""
+    values, alpha = _split_alpha(image) if values is None else (values, None)
+    bands = pick_bands(np.atleast_3d(values), wanted)
+    if alpha is not None and is_mask(alpha):
+        bands.leave_out(alpha[..., None] == 0)
+    elif alpha is not None:
+        bands.notes += ("alpha band unused",)
+    bands.orientation = read_orientation(image)
+    return bands
 
 
 def open_photograph(file: BinaryIO) -> ImageFile.ImageFile:
@@ -99,7 +109,9 @@ def valid_orientation(value: object) -> int:
 
 def _split_alpha(image: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
     """Grey or RGB, and the alpha of a picture that has any."""
-    mode = "L" if image.mode in ("1", "L", "LA") else "F" if image.mode == "F" else "RGB"
+    if image.mode[0] in "IF":  # One deep band.
+        return np.asarray(image), None
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if not image.has_transparency_data:
         return np.asarray(image if image.mode == mode else image.convert(mode)), None
     image = image if image.mode == f"{mode}A" else image.convert(f"{mode}A")

@@ -1,6 +1,7 @@
 """TIFF, JPEG 2000 and 16-bit PNG, read with GDAL through rasterio."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -16,6 +17,7 @@ from PIL import TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 from rasterio.enums import ColorInterp, MaskFlags
 
+from detectors.data.georeference import locator
 from detectors.data.photographs import (
     FIRST_OF_SEVERAL,
     MISSING_ROWS,
@@ -28,17 +30,22 @@ from detectors.data.rendering import (
     Bands,
     check_bands,
     check_size,
+    is_mask,
     note_unused,
     pick_bands,
     turn_upright,
 )
+from detectors.data.scenes import Frame
 from detectors.errors import UserError, first_line
 
 _GDAL_SETTINGS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR",
     "GDAL_PAM_ENABLED": "NO",
     "GDAL_NUM_THREADS": "1",  # Its own threads print their errors, where they should raise them.
+    "GDAL_CACHEMAX": 2**27,  # By default it keeps blocks in a twentieth of the machine's memory.
 }
+_MOST_PIXELS_AT_ONCE = 2**24
+_MASK_SAMPLE_SIDE = 2048
 _COLOURS = ColorInterp.red, ColorInterp.green, ColorInterp.blue
 # Values of TIFF's PhotometricInterpretation tag, and one of our own.
 _MIN_IS_WHITE, _CMYK, _RAW_YCBCR = 0, 5, -1
@@ -47,102 +54,125 @@ _MIN_IS_WHITE, _CMYK, _RAW_YCBCR = 0, 5, -1
 _RAW_YCBCR_HEADER = re.compile(rb"colr\x01\0{5}\x12.*?\xff\x4f\xff\x51.{42}\x01", re.DOTALL)
 
 
-def read_raster(path: Path, file: BinaryIO, driver: str, wanted: Sequence[int] | None) -> Bands:
-    tags = _read_tiff_tags(file) if driver == "GTiff" else {}
-    photometric = tags.get(Tag.PhotometricInterpretation)
-    orientation = valid_orientation(tags.get(Tag.Orientation))
-    if driver == "PNG":
-        orientation = read_orientation(open_photograph(file))
-    elif driver == "JP2OpenJPEG" and _RAW_YCBCR_HEADER.search(file.read(2**14)):
-        photometric = _RAW_YCBCR
-    with _open_dataset(path, file, driver, raw=photometric == _CMYK) as dataset:
-        check_size(dataset.width, dataset.height)
-        _check_blocks(tags, dataset.count)
-        bands = _read_bands(dataset, wanted, photometric, _sidecar_no_data(path))
-        bands.notes += (FIRST_OF_SEVERAL,) * bool(dataset.subdatasets)
-        bands.orientation = orientation
-        layout = dataset.tags(ns="IMAGE_STRUCTURE")
-        if "SOURCE_COLOR_SPACE" in layout and layout.get("COMPRESSION") != "YCbCr JPEG":
-            # As libtiff converts YCbCr or Lab, it mirrors each block by itself. This undoes that.
-            for _, window in dataset.block_windows(1):
-                block = bands.values[window.toslices()]
-                block[:] = np.atleast_3d(turn_upright(block, (orientation - 1) % 4 + 1))
-    if os.path.isfile(mask := path.with_name(f"{path.name}.msk")):
-        with mask.open("rb") as mask_file, _open_dataset(mask, mask_file, "GTiff") as dataset:
-            if dataset.shape != bands.values.shape[:2]:
-                raise UserError(f"its mask, {mask.name}, is of another size")
-            bands.leave_out(dataset.read(1)[..., None] == 0)
-    if 0 in _block_sizes(tags):
-        bands.notes += ("blocks that the file leaves out shown as empty",)
-    return bands
+class Raster:
+    """Each read opens the file anew, so threads and forked processes can share one."""
+
+    def __init__(self, path: Path, driver: str, wanted: Sequence[int] | None) -> None:
+        with path.open("rb") as file:
+            tags = _read_tiff_tags(file) if driver == "GTiff" else {}
+            self.photometric = tags.get(Tag.PhotometricInterpretation)
+            self.orientation = valid_orientation(tags.get(Tag.Orientation))
+            if driver == "PNG":
+                self.orientation = read_orientation(open_photograph(file))
+            elif driver == "JP2OpenJPEG" and _RAW_YCBCR_HEADER.search(file.read(2**14)):
+                self.photometric = _RAW_YCBCR
+        self.path, self.wanted = path, wanted
+        self.open = functools.partial(_open_dataset, path, driver, self.photometric == _CMYK)
+        with self.open() as dataset:
+            self.size: tuple[int, int] = dataset.width, dataset.height
+            check_size(*self.size)
+            _check_blocks(tags, dataset.count)
+            self.no_data = _sidecar_no_data(path, dataset.nodata)
+            self.locate = locator(dataset, self.orientation)
+            self.block_rows, block_columns = dataset.block_shapes[0]
+            self.notes = (FIRST_OF_SEVERAL,) * bool(dataset.subdatasets)
+        self.notes += ("blocks that the file leaves out shown as empty",) * (
+            0 in _block_sizes(tags)
+        )
+        # For any part of a PNG, or of one huge block, all that comes before must be decoded too.
+        is_large = self.block_rows * block_columns <= _MOST_PIXELS_AT_ONCE < math.prod(self.size)
+        self.by_window = is_large and driver != "PNG" and self.orientation == 1
+        self._is_mask: dict[int, bool] = {}
+
+    def read(self, frame: Frame) -> Bands:
+        """`frame` is in the stored pixels, and must be all of them unless `by_window`."""
+        window = frame[1::2], frame[::2]
+        with self.open() as dataset:
+            bands = self._read_bands(dataset, window)
+            layout = dataset.tags(ns="IMAGE_STRUCTURE")
+            converted = "SOURCE_COLOR_SPACE" in layout and layout.get("COMPRESSION") != "YCbCr JPEG"
+            if converted and self.orientation > 1:
+                # As libtiff converts YCbCr or Lab, it mirrors each block alone. This undoes that.
+                for _, part in dataset.block_windows(1):
+                    block = bands.values[part.toslices()]
+                    block[:] = np.atleast_3d(turn_upright(block, (self.orientation - 1) % 4 + 1))
+        if os.path.isfile(mask := self.path.with_name(f"{self.path.name}.msk")):
+            with _open_dataset(mask, "GTiff") as dataset:
+                if dataset.shape[::-1] != self.size:
+                    raise UserError(f"its mask, {mask.name}, is of another size")
+                bands.leave_out(dataset.read(1, window=window)[..., None] == 0)
+        bands.notes += self.notes
+        bands.orientation, bands.inverted = self.orientation, self.photometric == _MIN_IS_WHITE
+        return bands
+
+    def _read_bands(self, dataset: Any, window: object) -> Bands:
+        def read(chosen: list[int]) -> np.ndarray:
+            return np.asarray(dataset.read(chosen, window=window).transpose(1, 2, 0))
+
+        kinds = dict(zip(dataset.indexes, dataset.colorinterp, strict=True))
+        data = [band for band in kinds if kinds[band] != ColorInterp.alpha] or [1]
+        colours = [band for colour in _COLOURS for band in kinds if kinds[band] == colour]
+        bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 0))
+        # GDAL gives a grey picture with white at zero a palette too.
+        if kinds[1] == ColorInterp.palette and self.photometric != _MIN_IS_WHITE:
+            stored = read(chosen := [1])
+            table = np.array([*dataset.colormap(1).values()], np.uint8)
+            bands = pick_bands(table[:, :3].take(stored[..., 0], 0, mode="clip"), self.wanted)
+        elif self.photometric in _CONVERSIONS and len(data) >= _CONVERSIONS[self.photometric][0]:
+            count, convert = _CONVERSIONS[self.photometric]
+            stored = read(chosen := data[:count])
+            rgb = convert(stored / np.float32(2 ** (bits or 8 * stored.itemsize) - 1))
+            bands = pick_bands((255 * rgb).round().clip(0, 255).astype(np.uint8), self.wanted)
+        else:
+            chosen = list(self.wanted or (colours if len(colours) == 3 else data[:3]))
+            check_bands(chosen, dataset.count)
+            bands = Bands(stored := read(chosen))
+            if stored.dtype.kind == "c":
+                bands = Bands(np.abs(stored), notes=("complex samples shown as their magnitude",))
+            elif 0 < bits < 8 and not bands.deep:
+                bands = Bands(np.linspace(0, 255, 2**bits).round().astype(np.uint8)[stored])
+
+        if self.no_data is not None:
+            with np.errstate(over="ignore"):
+                matches = stored == self.no_data
+            # Bytes are colours, and pure red is not missing for having no green.
+            bands.leave_out(matches if bands.deep else matches.all(2, keepdims=True))
+        flags = dataset.mask_flag_enums[chosen[0] - 1]
+        if MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags:
+            bands.leave_out(dataset.read_masks(chosen[0], window=window)[..., None] == 0)
+        unused = [band for band in kinds if band not in chosen]
+        for band in [band for band in unused if band not in data]:
+            if band not in self._is_mask:  # The whole band tells, so that all windows agree.
+                shape = tuple(min(side, _MASK_SAMPLE_SIDE) for side in dataset.shape)
+                self._is_mask[band] = is_mask(dataset.read(band, out_shape=shape))
+            if self._is_mask[band]:
+                bands.leave_out(read([band]) == 0)
+                unused.remove(band)
+                bands.notes += (f"band {band} of {dataset.count} used only as a mask",)
+        bands.notes += note_unused(unused, dataset.count)
+        return bands
 
 
 @contextlib.contextmanager
-def _open_dataset(path: Path, file: BinaryIO, driver: str, raw: bool = False) -> Iterator[Any]:
+def _open_dataset(path: Path, driver: str, raw: bool = False) -> Iterator[Any]:
     """GDAL gets the open file and one driver, and looks at nothing beside it.
 
     Left to itself, it reads addresses into names and follows a VRT, under any suffix, anywhere.
     """
-    name = f"/proc/self/fd/{file.fileno()}"  # This also serves a name that is not UTF-8.
-    name = name if os.path.exists(name) else str(path.absolute())
-    try:
-        with rasterio.Env(**_GDAL_SETTINGS):
+    with path.open("rb") as file, rasterio.Env(**_GDAL_SETTINGS):
+        name = f"/proc/self/fd/{file.fileno()}"  # This also serves a name that is not UTF-8.
+        name = name if os.path.exists(name) else str(path.absolute())
+        try:
             with without_warnings():  # Of a picture that has no place on the Earth.
                 dataset = rasterio.open("GTIFF_RAW:" * raw + name, driver=driver)
             with dataset:
                 yield dataset
-    except rasterio.errors.RasterioError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        said = re.sub(r"^(/proc/self/fd/)?\d+[:,] ?", "", first_line(cause)).replace(
-            name, path.name
-        )
-        raise UserError(f"cannot read the image: {said}") from None
-
-
-def _read_bands(
-    dataset: Any, wanted: Sequence[int] | None, photometric: int | None, no_data: float | None
-) -> Bands:
-    kinds = dict(zip(dataset.indexes, dataset.colorinterp, strict=True))
-    data = [band for band in kinds if kinds[band] != ColorInterp.alpha] or [1]
-    colours = [band for colour in _COLOURS for band in kinds if kinds[band] == colour]
-    bits = int(dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS", 0))
-    # GDAL gives a grey picture with white at zero a palette too.
-    if kinds[1] == ColorInterp.palette and photometric != _MIN_IS_WHITE:
-        stored = dataset.read(chosen := [1]).transpose(1, 2, 0)
-        table = np.array([*dataset.colormap(1).values()], np.uint8)
-        bands = pick_bands(table[:, :3].take(stored[..., 0], 0, mode="clip"), wanted)
-    elif photometric in _CONVERSIONS and len(data) >= _CONVERSIONS[photometric][0]:
-        count, convert = _CONVERSIONS[photometric]
-        stored = dataset.read(chosen := data[:count]).transpose(1, 2, 0)
-        rgb = convert(stored / np.float32(2 ** (bits or 8 * stored.itemsize) - 1))
-        bands = pick_bands((255 * rgb).round().clip(0, 255).astype(np.uint8), wanted)
-    else:
-        chosen = list(wanted or (colours if len(colours) == 3 else data[:3]))
-        check_bands(chosen, dataset.count)
-        bands = Bands(stored := dataset.read(chosen).transpose(1, 2, 0))
-        if stored.dtype.kind == "c":
-            bands = Bands(np.abs(stored), notes=("complex samples shown as their magnitude",))
-        elif 0 < bits < 8 and not bands.deep:
-            bands = Bands(np.linspace(0, 255, 2**bits).round().astype(np.uint8)[stored])
-    bands.inverted = photometric == _MIN_IS_WHITE
-
-    if (no_data := dataset.nodata if no_data is None else no_data) is not None:
-        with np.errstate(over="ignore"):
-            matches = stored == no_data
-        # Bytes are colours, and pure red is not missing for having no green.
-        bands.leave_out(matches if bands.deep else matches.all(2, keepdims=True))
-    flags = dataset.mask_flag_enums[chosen[0] - 1]
-    if MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags:
-        bands.leave_out(dataset.read_masks(chosen[0])[..., None] == 0)
-    unused = [band for band in kinds if band not in chosen]
-    for band in [band for band in unused if band not in data]:
-        if bands.leave_out_transparent(dataset.read(band)):
-            unused.remove(band)
-            bands.notes += (f"band {band} of {dataset.count} used only as a mask",)
-    bands.notes += note_unused(unused, dataset.count)
-    return bands
+        except rasterio.errors.RasterioError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            said = re.sub(r"^(/proc/self/fd/)?\d+[:,] ?", "", first_line(cause))
+            raise UserError(f"cannot read the image: {said.replace(name, path.name)}") from None
 
 
 def _from_cmyk(inks: np.ndarray) -> np.ndarray:
@@ -157,13 +187,13 @@ def _from_ycbcr(values: np.ndarray) -> np.ndarray:
 _CONVERSIONS = {_CMYK: (4, _from_cmyk), _RAW_YCBCR: (3, _from_ycbcr)}
 
 
-def _sidecar_no_data(path: Path) -> float | None:
+def _sidecar_no_data(path: Path, otherwise: float | None) -> float | None:
     """Where GDAL and QGIS declare the no-data value of a file that cannot hold it itself."""
     if not os.path.isfile(sidecar := path.with_name(f"{path.name}.aux.xml")):
-        return None
+        return otherwise
     try:
         text = ElementTree.parse(sidecar).findtext("PAMRasterBand/NoDataValue")
-        return None if text is None else float(text)
+        return otherwise if text is None else float(text)
     except (ElementTree.ParseError, ValueError) as error:
         raise UserError(f"cannot read {sidecar.name}: {first_line(error)}") from None
 

@@ -8,17 +8,19 @@ import numpy as np
 
 from detectors.errors import UserError, integer_in, number_in
 
+Range = tuple[float, float]  # The values that become 0 and 255.
 MAX_PIXELS = 2**30
 _GLARE = 12  # Times the background's level. Chosen on SSDD's training images.
-_MOST_VALUES_SORTED = 2**22
+MOST_VALUES_SORTED = 2**22
 _VALUES_AT_ONCE = 2**17  # Their floats stay in the cache.
+_LARGEST_MEASUREMENT = np.float32(1e38)  # Past this, a float means "no data", declared or not.
 
 
 @dataclass(frozen=True)
 class Rendering:
     """How a file's samples become three bands of bytes. None leaves the choice to each file."""
 
-    stretch: tuple[float, float] | None = None  # The values that become 0 and 255.
+    stretch: Range | None = None
     bands: tuple[int, ...] | None = None  # Counted from 1.
 
     def __post_init__(self) -> None:
@@ -67,6 +69,10 @@ class Bands:
     notes: tuple[str, ...] = ()
     inverted: bool = False  # The least value is white.
 
+    def __post_init__(self) -> None:
+        if self.values.dtype.kind == "f":
+            self.leave_out(~(np.abs(self.values) < _LARGEST_MEASUREMENT))
+
     @property
     def deep(self) -> bool:
         return bool(self.values.dtype != np.uint8)
@@ -75,15 +81,11 @@ class Bands:
         if where.any():
             self.missing = where if self.missing is None else self.missing | where
 
-    def leave_out_transparent(self, alpha: np.ndarray) -> bool:
-        """Says whether the band is a mask: one that is opaque in most places that it shows.
 
-        Writers call any fourth band alpha, be it near infrared or padding.
-        """
-        shown, opaque = np.count_nonzero(alpha), np.count_nonzero(alpha == alpha.max())
-        if is_mask := bool(0 < shown < 2 * opaque and alpha.max() > 0):
-            self.leave_out(alpha[..., None] == 0)
-        return is_mask
+def is_mask(alpha: np.ndarray) -> bool:
+    """Writers call any fourth band alpha, be it near infrared. A mask is mostly 0 or opaque."""
+    shown, opaque = np.count_nonzero(alpha), np.count_nonzero(alpha == alpha.max())
+    return bool(0 < shown < 2 * opaque and alpha.max() > 0)
 
 
 def check_size(width: int, height: int) -> None:
@@ -106,7 +108,7 @@ def note_unused(unused: Sequence[int], count: int) -> tuple[str, ...]:
 
 
 def pick_bands(values: np.ndarray, wanted: Sequence[int] | None) -> Bands:
-    """From the one or three bands of a picture that is already in memory."""
+    """From the bands of a picture that is already in memory."""
     if wanted is None:
         return Bands(values)
     check_bands(wanted, count := values.shape[2])
@@ -114,11 +116,11 @@ def pick_bands(values: np.ndarray, wanted: Sequence[int] | None) -> Bands:
     return Bands(values.take(np.subtract(wanted, 1), 2), notes=note_unused(unused, count))
 
 
-def measure_range(values: np.ndarray) -> tuple[float, float]:
+def measure_range(values: np.ndarray) -> Range:
     """The values that become black and white. docs/pictures.md gives the reasons."""
     if not values.size:
         return 0.0, 1.0
-    ranked = np.sort(values[:: values.size // _MOST_VALUES_SORTED | 1].astype(np.float64))
+    ranked = np.sort(values[:: values.size // MOST_VALUES_SORTED | 1].astype(np.float64))
     count = len(ranked)
     low, median, bright = ranked[[count // 200, count // 2, count - 1 - count // 50]]
     # No one percentile suits radar: ships are 0.1% of the open sea, and glare is 1% of a harbour.
@@ -131,20 +133,21 @@ def measure_range(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def measure_ranges(bands: Bands) -> list[tuple[float, float]]:
-    """One for each band. Three share theirs, which keeps colours; two are not colours."""
+def ranges_of(bands: Bands, stretch: Range | None) -> list[Range]:
+    """One for each deep band. Three share theirs, which keeps colours; two are not colours."""
+    if not bands.deep:
+        return []
+    planes = bands.values.transpose(2, 0, 1)  # Band by band, as rasters lie in memory.
 
-    def known(which: slice) -> np.ndarray:
-        # Band by band, as rasters lie in memory.
-        planes = bands.values.transpose(2, 0, 1)
+    def measure(which: slice) -> Range:
         if bands.missing is None:
-            return planes[which].ravel()
+            return measure_range(planes[which].ravel())
         missing = np.broadcast_to(bands.missing.transpose(2, 0, 1), planes.shape)
-        return np.asarray(planes[which][~missing[which]])
+        return measure_range(planes[which][~missing[which]])
 
-    if (count := bands.values.shape[2]) == 2:
-        return [measure_range(known(slice(band, band + 1))) for band in range(2)]
-    return [measure_range(known(slice(None)))] * count
+    if len(planes) == 2 and not stretch:
+        return [measure(slice(0, 1)), measure(slice(1, 2))]
+    return [stretch or measure(slice(None))] * len(planes)
 
 
 def stretch_to_bytes(plane: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -161,11 +164,10 @@ def stretch_to_bytes(plane: np.ndarray, low: float, high: float) -> np.ndarray:
     return result
 
 
-def render(bands: Bands, stretch: tuple[float, float] | None = None) -> np.ndarray:
+def render(bands: Bands, ranges: Sequence[Range] = ()) -> np.ndarray:
     """(H, W, 3) bytes, upright."""
     pixels, count = bands.values, bands.values.shape[2]
     if bands.deep:
-        ranges = [stretch] * count if stretch else measure_ranges(bands)
         pixels = np.dstack([stretch_to_bytes(pixels[..., i], *ranges[i]) for i in range(count)])
     if bands.inverted:
         pixels = ~pixels

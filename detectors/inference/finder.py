@@ -1,67 +1,104 @@
-"""From pictures to their detections and drawings, whole or in tiles."""
+"""The objects in a picture or scene, whole or in tiles: for validation, eval and predict alike."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from detectors.data.geometry import pad_to_square, resize
+from detectors.data.images import open_scene
+from detectors.data.record import Sample
+from detectors.data.scenes import Frame, Scene, crop, tiles_of
 from detectors.errors import UserError
-from detectors.inference.drawing import draw_detections
 from detectors.inference.predictor import Detections, Predictor
-from detectors.inference.tiling import Tile, merge_tiles, tiles_of
-from detectors.models.detector import SCORING_FLOOR
+from detectors.inference.tiling import merge_tiles
+from detectors.models.detector import SCORING_FLOOR, Detector
 from detectors.models.one_stage import OneStageDetector
+from detectors.support.hardware import default_workers
+from detectors.support.threads import map_in_threads
 
 T = TypeVar("T")
+_MOST_SHRINKING = 4  # Of a map or a huge scene, unless tiling is turned off.
+_NOTHING = Detections(np.zeros((0, 4)), np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+
+def tiling_for(model: Detector, tile: int | None, image_size: int | None) -> tuple[int | None, int]:
+    """Fills in the model's own. Other tiles than it was trained on are seen at the same scale."""
+    tile = model.tile if tile is None else tile
+    scale = tile / model.tile if tile and model.tile else 1
+    return tile, image_size or round(model.image_size * scale)
 
 
 @dataclass
 class Finder:
     predictor: Predictor
-    min_score: float
-    tile: int | None = None
-    heatmap: bool = False
+    min_score: float = 0.0
+    tile: int | None = None  # 0 for never. None tiles only what is plainly no photograph.
 
     def __post_init__(self) -> None:
-        model = self.predictor.model
-        if self.heatmap and not isinstance(model, OneStageDetector):
+        # The model keeps scores above its floor. NMS drops nothing for a weaker box.
+        floor = float(np.nextafter(np.float32(self.min_score), -1))
+        self.predictor.model.min_score = max(floor, SCORING_FLOOR)
+
+    def run(self, scenes: Iterable[tuple[Scene, T]]) -> Iterator[tuple[Scene, Detections, T]]:
+        """Each scene's detections in its own pixels, with whatever came with it."""
+        for side, alike in itertools.groupby(scenes, lambda pair: self._side(pair[0])):
+            if side:
+                yield from ((scene, self._in_tiles(scene, side), tag) for scene, tag in alike)
+                continue
+            for (scene, tag), found in self.predictor.stream(alike, lambda one: one[0].overview()):
+                if scene.is_huge:
+                    scale = np.divide((scene.width, scene.height), scene.overview_size())
+                    found = found._replace(boxes=found.boxes * np.tile(scale, 2))
+                yield scene, self._confident(found), tag
+
+    def on_samples(self, samples: Sequence[Sample]) -> Iterator[Detections]:
+        """Their labels have settled whether to tile, so None is no here."""
+        finder = Finder(self.predictor, self.min_score, self.tile or 0)
+        rendering, device = self.predictor.model.rendering, self.predictor.device
+        workers = 0 if self.tile else default_workers(device)  # A scene may fill the memory.
+        scenes = map_in_threads(lambda one: (open_scene(one.path, rendering), 0), samples, workers)
+        return (found for _, found, _ in finder.run(scenes))
+
+    def heat(self, scene: Scene) -> np.ndarray:
+        """The score map as bytes, of the overview's size."""
+        if not isinstance(model := self.predictor.model, OneStageDetector):
             raise UserError(f"--heatmap needs a one-stage model, and {model.name} is not one")
-        # NMS drops nothing for a weaker box, so this saves work and changes no result.
-        model.min_score = max(float(np.nextafter(np.float32(self.min_score), -1)), SCORING_FLOOR)
-
-    def run(
-        self, pictures: Iterable[tuple[np.ndarray, T]]
-    ) -> Iterator[tuple[np.ndarray, Detections, T]]:
-        """Each picture's drawing and detections, with whatever came with it."""
-        results = (
-            ((picture, self._find_in_tiles(picture[0])) for picture in pictures)
-            if self.tile
-            else self.predictor.stream(pictures, lambda picture: picture[0])
-        )
-        for (pixels, tag), found in results:
-            found = self._keep_confident(found)
-            heat = self._heat(pixels) if self.heatmap else None
-            yield draw_detections(pixels, found, self.predictor.model.class_names, heat), found, tag
-
-    def _keep_confident(self, found: Detections) -> Detections:
-        return found.select(found.scores >= self.min_score)
-
-    def _tiles(self, pixels: np.ndarray) -> list[Tile]:
-        return tiles_of(pixels.shape[1], pixels.shape[0], self.tile or max(pixels.shape))
-
-    def _find_in_tiles(self, pixels: np.ndarray) -> Detections:
-        tiles = self._tiles(pixels)
-        results = self.predictor.stream(tiles, lambda tile: _crop(pixels, tile))
-        return merge_tiles(tiles, [self._keep_confident(found) for _, found in results])
-
-    def _heat(self, pixels: np.ndarray) -> np.ndarray:
-        heat = np.zeros(pixels.shape[:2], np.uint8)
-        for tile in self._tiles(pixels):
-            part = _crop(heat, tile)
-            np.maximum(part, self.predictor.heat(_crop(pixels, tile)), out=part)
+        if not (side := self._side(scene)):
+            return self.predictor.heat(scene.overview())
+        heat = np.zeros(scene.overview_size()[::-1], np.uint8)
+        scale = np.divide(scene.overview_size(), (scene.width, scene.height))
+        for (x1, y1, x2, y2), pixels in self._tiles_with_data(scene, side):
+            part = crop(heat, np.rint(np.tile(scale, 2) * (x1, y1, x2, y2)).astype(int).tolist())
+            scores = self.predictor.heat(pixels)[: y2 - y1, : x2 - x1]
+            np.maximum(part, resize(scores, *part.shape[::-1]), out=part)
         return heat
 
+    def _side(self, scene: Scene) -> int:
+        size = self.predictor.image_size
+        is_large = max(scene.width, scene.height) > _MOST_SHRINKING * size
+        by_default = self.tile is None and is_large and (scene.locate or scene.is_huge)
+        return size if by_default else self.tile or 0
 
-def _crop(pixels: np.ndarray, tile: Tile) -> np.ndarray:
-    return pixels[tile[1] : tile[3], tile[0] : tile[2]]
+    def _confident(self, found: Detections) -> Detections:
+        return found.select(found.scores >= self.min_score)
+
+    def _tiles_with_data(self, scene: Scene, side: int) -> Iterator[tuple[Frame, np.ndarray]]:
+        frames = tiles_of(scene.width, scene.height, side)
+        for frame, pixels in zip(frames, scene.windows(frames), strict=True):
+            if pixels.min() != pixels.max():  # Many files fill their borders, and do not say so.
+                # A model that was trained on windows has only met objects at their own size.
+                yield frame, pad_to_square(pixels, side) if self.predictor.model.tile else pixels
+
+    def _in_tiles(self, scene: Scene, side: int) -> Detections:
+        results = self.predictor.stream(self._tiles_with_data(scene, side), lambda tile: tile[1])
+        found = {frame: self._confident(one) for (frame, _), one in results}
+        frames = tiles_of(scene.width, scene.height, side)
+        scene.tiles, scene.empty_tiles = len(found), len(frames) - len(found)
+        if self.tile is None:
+            scene.notes += (f"too large to shrink, so cut into tiles of {side}; see --tile",)
+        merged = merge_tiles(frames, [found.get(frame, _NOTHING) for frame in frames])
+        boxes = merged.boxes.clip(0, (scene.width, scene.height) * 2)  # Some reach the padding.
+        return merged._replace(boxes=boxes).select(np.all(boxes[:, 2:] > boxes[:, :2], axis=1))

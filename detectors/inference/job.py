@@ -12,9 +12,10 @@ import numpy as np
 from PIL import Image
 from rich.progress import Progress
 
-from detectors.data.images import IMAGE_SUFFIXES, read_with_notes
-from detectors.data.rendering import pick_bands, render
+from detectors.data.images import IMAGE_SUFFIXES, open_scene
+from detectors.data.scenes import Scene
 from detectors.errors import UserError, first_line
+from detectors.inference.drawing import draw_detections
 from detectors.inference.finder import Finder
 from detectors.inference.output import LISTING, Listing, OutputFolder
 from detectors.inference.predictor import Detections
@@ -93,6 +94,7 @@ class Job:
     finder: Finder
     out: OutputFolder
     listing: Listing
+    heatmap: bool = False
     pictures: int = 0
     notes: list[str] = field(default_factory=list)  # On reading images, once for each image.
     damage: list[str] = field(default_factory=list)  # Of videos that were read in part.
@@ -112,7 +114,7 @@ class Job:
         # A scene that needs tiles may be gigabytes, so none is read ahead.
         workers = 0 if self.finder.tile else default_workers(self.finder.predictor.device)
         pictures = filter(None, map_in_threads(self._read, sources, workers))
-        saved = map_in_threads(self._save, self.finder.run(pictures), workers)
+        saved = map_in_threads(self._save, self._drawn(pictures), workers)
         # Closing waits for the threads, which must not write on after an interruption.
         with contextlib.closing(cast(Generator[Any, None, None], saved)):
             for found, source in bar.track(filter(None, saved), len(sources)):
@@ -120,14 +122,21 @@ class Job:
                     self.listing.add(found, image=source.name)
                 self.pictures += 1
 
-    def _read(self, source: Source) -> tuple[np.ndarray, Source] | None:
+    def _drawn(self, scenes: Any) -> Iterator[tuple[np.ndarray, Detections, Any]]:
+        names = self.finder.predictor.model.class_names
+        for scene, found, tag in self.finder.run(scenes):
+            pixels, heat = scene.overview(), self.finder.heat(scene) if self.heatmap else None
+            shown = found._replace(boxes=found.boxes * pixels.shape[1] / scene.width)
+            yield draw_detections(pixels, shown, names, heat), found, tag
+
+    def _read(self, source: Source) -> tuple[Scene, Source] | None:
         try:
-            pixels, notes = read_with_notes(source.path, self.finder.predictor.model.rendering)
+            scene = open_scene(source.path, self.finder.predictor.model.rendering)
         except UserError as error:
             self.failures.append(str(error))
             return None
-        self.notes.extend(notes)
-        return pixels, source
+        self.notes.extend(scene.notes)
+        return scene, source
 
     def _save(
         self, result: tuple[np.ndarray, Detections, Source]
@@ -149,7 +158,7 @@ class Job:
             self.out.writing(source.drawing) as temporary,
             write_video(temporary, video) as writer,
         ):
-            results = self.finder.run(self._frames(source, video))
+            results = self._drawn(self._frames(source, video))
             for drawing, found, time in bar.track(
                 results, video.stated_frames or None, description=source.name
             ):
@@ -161,11 +170,11 @@ class Job:
         if video.damage:
             self.damage.append(f"{source.path}: {video.damage}")
 
-    def _frames(self, source: Source, video: VideoReader) -> Iterator[tuple[np.ndarray, Fraction]]:
-        wanted = self.finder.predictor.model.rendering.bands
+    def _frames(self, source: Source, video: VideoReader) -> Iterator[tuple[Scene, Fraction]]:
+        rendering = self.finder.predictor.model.rendering
         try:
             for pixels, time in video.frames():
-                yield render(pick_bands(pixels, wanted)), time
+                yield open_scene(pixels, rendering), time
         except UserError as error:
             raise UserError(f"{source.path}: {error}") from None
 

@@ -1,85 +1,66 @@
-"""Large scenes as overlapping tiles, and the tiles' detections as one list."""
+"""The detections of overlapping tiles as one list, with each object once."""
 
-import itertools
-import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
-from torchvision.ops import box_iou
 
+from detectors.data.scenes import Frame
 from detectors.inference.predictor import Detections
 
-Tile = tuple[int, int, int, int]
-OVERLAP = 0.25
+_INWARDS = np.array([1, 1, -1, -1])
+_EDGE = 0.015  # A box that ends within this share of a tile from its edge may be cut off.
+_SAME_IOU, _INSIDE = 0.5, 0.7
+# A box with less than this share of the best one's score has no say in an object's outline.
+_FAINT = 0.25
 
 
-def tiles_of(width: int, height: int, side: int) -> list[Tile]:
-    def starts(length: int) -> list[int]:
-        slack = max(length - side, 0)
-        count = math.ceil(slack / (side * (1 - OVERLAP))) + 1
-        return [round(start) for start in np.linspace(0, slack, count)]
-
-    return [
-        (x, y, min(x + side, width), min(y + side, height))
-        for y in starts(height)
-        for x in starts(width)
-    ]
-
-
-def merge_tiles(tiles: Sequence[Tile], per_tile: Sequence[Detections]) -> Detections:
-    """One detection an object, in the scene's pixels.
-
-    Two tiles have seen the same object if their boxes agree where the tiles overlap. It keeps the
-    best box that no tile's edge cut, or else becomes the box around all its pieces.
-    """
-    counts = [len(found.boxes) for found in per_tile]
-    frames = np.repeat(np.array(tiles, float), counts, 0)
+def merge_tiles(tiles: Sequence[Frame], per_tile: Sequence[Detections]) -> Detections:
+    """In the scene's pixels, best first. docs/scenes.md gives the rules in words."""
+    frames, counts = np.array(tiles, float), [len(found.boxes) for found in per_tile]
     boxes, scores, labels = (np.concatenate(parts) for parts in zip(*per_tile, strict=True))
-    boxes = boxes + frames[:, [0, 1, 0, 1]]
-    scene = np.array([0, 0, *tiles[-1][2:]])
-    near = max(2, 0.015 * max(tiles[0][2:]))
-    cut = ((np.abs(boxes - frames) <= near) & (frames != scene)).any(1)
+    boxes = boxes + np.repeat(frames[:, [0, 1, 0, 1]], counts, 0)
     members = np.split(np.arange(len(boxes)), np.cumsum(counts)[:-1])
-    leader = list(range(len(boxes)))
+    near = max(2, _EDGE * frames[0].max()) * _INWARDS
+    # The scene's own edges cut nothing off.
+    clear = np.where(frames == [0, 0, *frames[-1, 2:]], -np.inf * _INWARDS, frames + near)
+    cut = ~_within(boxes, np.repeat(clear, counts, 0))
 
-    def root(index: int) -> int:
-        while leader[index] != index:
-            leader[index] = leader[leader[index]]
-            index = leader[index]
-        return index
+    settled = np.zeros(len(boxes), bool)
+    repeats: defaultdict[int, list[int]] = defaultdict(list)
+    for tile, other in _neighbours(frames):
+        ours, theirs = members[tile], members[other]
+        # The other tile had a better view of these pieces, so its word counts.
+        settled[ours] |= cut[ours] & _within(boxes[ours] - 2 * near, clear[other])
+        shared = np.clip(frames[tile].reshape(2, 2), frames[other, :2], frames[other, 2:])
+        for box, repeat in _same_objects(boxes, labels, cut, ours, theirs, shared):
+            repeats[box].append(repeat)
 
-    for first, second in _neighbours(tiles):
-        ours, theirs = members[first], members[second]
-        if len(ours) and len(theirs):
-            pair = np.array([tiles[first], tiles[second]])
-            shared = np.concatenate([pair[:, :2].max(0), pair[:, 2:].min(0)])
-            for one, other in _same_objects(boxes, labels, cut, ours, theirs, shared):
-                leader[root(one)] = root(other)
+    leaders = []
+    for leader in np.argsort(-scores * np.where(cut, 0.5, 1), kind="stable").tolist():
+        if settled[leader]:
+            continue
+        settled[leader], group = True, [leader]
+        for member in group:  # It grows as a long object is followed from tile to tile.
+            if member == leader or (cut[leader] and cut[member]):
+                taken = [box for box in repeats[member] if not settled[box]]
+                settled[taken] = True
+                group += [box for box in taken if scores[box] >= _FAINT * scores[leader]]
+        if len(group) > 1:
+            boxes[leader] = _outline(boxes[group], scores[group], cut[group])
+            scores[leader] = scores[group].max()
+        leaders.append(leader)
+    leaders.sort(key=lambda leader: -scores[leader])
+    return Detections(boxes, scores, labels).select(np.array(leaders, int))
 
-    groups: dict[int, list[int]] = {}
-    for index in np.argsort(-scores, kind="stable").tolist():
-        groups.setdefault(root(index), []).append(index)
-    for group in groups.values():
-        whole = [index for index in group if not cut[index]]
-        pieces = boxes[whole[:1] or group]
-        boxes[group[0]] = [*pieces[:, :2].min(0), *pieces[:, 2:].max(0)]
-    return Detections(boxes, scores, labels).select(np.array([g[0] for g in groups.values()], int))
 
-
-def _neighbours(tiles: Sequence[Tile]) -> list[tuple[int, int]]:
-    """Pairs that overlap, the earlier first. A tile reaches at most two tiles along an axis."""
-    columns = sum(tile[1] == 0 for tile in tiles)
-    return [
-        (first, second)
-        for first, (x1, _, x2, y2) in enumerate(tiles)
-        for down, across in itertools.product(range(3), range(-2, 3))
-        if 0 <= first % columns + across < columns
-        and first < (second := first + down * columns + across) < len(tiles)
-        and tiles[second][0] < x2
-        and tiles[second][2] > x1
-        and tiles[second][1] < y2
-    ]
+def _outline(boxes: np.ndarray, scores: np.ndarray, cut: np.ndarray) -> np.ndarray:
+    """The box around an object's pieces if the first is one, or else the mean of whole views."""
+    if cut[0]:
+        return np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
+    common, areas = _common_areas(boxes[:1], boxes)[0], _areas(boxes)
+    weights = scores * (~cut & (common > _SAME_IOU * (areas[0] + areas - common)))
+    return np.asarray(boxes[0] + weights @ (boxes - boxes[0]) / weights.sum())
 
 
 def _same_objects(
@@ -89,17 +70,36 @@ def _same_objects(
     ours: np.ndarray,
     theirs: np.ndarray,
     shared: np.ndarray,
-) -> list[tuple[int, int]]:
-    a, b = (boxes[side].clip(shared[[0, 1, 0, 1]], shared[[2, 3, 2, 3]]) for side in (ours, theirs))
-    iou = box_iou(torch.from_numpy(a), torch.from_numpy(b)).nan_to_num().numpy()
-    iou *= labels[ours, None] == labels[theirs]
-    area_a, area_b = ((side[:, 2:] - side[:, :2]).prod(1) for side in (a, b))
-    pairs = []
-    for row, column in enumerate(iou.argmax(1)):
-        if (overlap := iou[row, column]) > 0 and iou[:, column].argmax() == row:
-            # The box of a cut-off bow is smaller than that part of the whole ship's box.
-            common = overlap * (area_a[row] + area_b[column]) / (1 + overlap)
-            inside = common > 0.7 * min(area_a[row], area_b[column])
-            if overlap > 0.5 or (inside and (cut[ours[row]] or cut[theirs[column]])):
-                pairs.append((int(ours[row]), int(theirs[column])))
-    return pairs
+) -> Iterator[tuple[int, int]]:
+    """Each of our boxes with each of theirs that repeats it, in the area that both tiles saw."""
+    low, high = np.tile(shared, 2)
+    ours, theirs = (side[_areas(boxes[side].clip(low, high)) > 0] for side in (ours, theirs))
+    a, b = boxes[ours].clip(low, high), boxes[theirs].clip(low, high)
+    common, area_a, area_b = _common_areas(a, b), _areas(a)[:, None], _areas(b)
+    # The box of a cut-off bow is smaller than that part of the whole ship's box.
+    part = np.where(cut[ours, None], np.minimum(area_a, area_b), area_b)
+    same = (common > _SAME_IOU * (area_a + area_b - common)) | (common > _INSIDE * part)
+    rows, columns = np.nonzero(same & (labels[ours, None] == labels[theirs]))
+    return zip(ours[rows].tolist(), theirs[columns].tolist(), strict=True)
+
+
+def _neighbours(frames: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The pairs of tiles that overlap, both ways round. Tiles come row by row."""
+    firsts = np.searchsorted(frames[:, 3], frames[:, 1], "right")
+    ends = np.searchsorted(frames[:, 1], frames[:, 3])
+    for tile, (first, end) in enumerate(zip(firsts, ends, strict=True)):
+        touching = first + np.flatnonzero(_common_areas(frames[tile, None], frames[first:end]))
+        yield from ((tile, other) for other in touching.tolist() if other != tile)
+
+
+def _within(boxes: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    return np.asarray(((boxes - frames) * _INWARDS > 0).all(1))
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return np.asarray((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
+
+
+def _common_areas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
+    return np.asarray(sides[..., 0].clip(0) * sides[..., 1].clip(0))

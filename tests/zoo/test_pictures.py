@@ -1,5 +1,6 @@
 """Picture files of every kind, against the pixels that were written into them."""
 
+import contextlib
 import io
 import os
 import struct
@@ -16,11 +17,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from rasterio.enums import ColorInterp
 
-from detectors.data.geometry import letterbox
-from detectors.data.images import Rendering, check_image, read_image
+from detectors.data import images, rasters, scenes
+from detectors.data.images import Rendering, check_image, open_scene, read_image
 from detectors.data.rendering import measure_range
 from detectors.errors import UserError
-from tests.zoo.support import SHARED_DATA, coloured_box
+from tests.zoo.support import SHARED_DATA
 from tools.native import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -36,6 +37,8 @@ LOSSLESS = {"reversible": True, "quality": 100}
 def write_raster(path, values, mask=None, kinds=None, palette=None, **options):
     height, width, count = values.shape
     options = {"dtype": values.dtype, "width": width, "height": height, "count": count} | options
+    if path.suffix == ".tif":
+        options.setdefault("blockysize", 16)
     with rasterio.open(path, "w", DRIVERS[path.suffix], **options) as dataset:
         if kinds:
             dataset.colorinterp = [ColorInterp[kind] for kind in kinds.split()]
@@ -52,12 +55,26 @@ def encode(pixels, kind, **options):
     return stream.getvalue()
 
 
+@contextlib.contextmanager
+def by_window(most_pixels=64 * 48 - 1):
+    """Small rasters are read as large ones are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rasters, "_MOST_PIXELS_AT_ONCE", most_pixels)
+        patch.setattr(scenes, "_STRIP_PIXELS", 1000)
+        images._by_window.cache_clear()  # These files change faster than their clock.
+        yield
+
+
 def assert_reads_as(path, expected, atol=0, **settings):
     pixels = read_image(path, **settings)
     assert (pixels.dtype, pixels.flags.c_contiguous, pixels.flags.writeable) == ("u1", True, True)
     expected = np.broadcast_to(expected, (*expected.shape[:2], 3))
     np.testing.assert_allclose(pixels.astype(int), expected, atol=atol)
-    assert check_image(path, Rendering(**settings))[:2] == expected.shape[1::-1]
+    assert (header := check_image(path, Rendering(**settings)))[:2] == expected.shape[1::-1]
+    with by_window():
+        assert check_image(path, Rendering(**settings)) == header
+        window = open_scene(path, Rendering(**settings)).window((2, 0, 5, len(pixels)))
+        assert (window == pixels[:, 2:5]).all()
 
 
 def assert_refused(path, message):
@@ -436,9 +453,11 @@ def test_flags_override_a_checkpoints_settings_one_by_one():
     )
 
 
-def test_a_letterbox_keeps_the_aspect_and_pads_right_and_below():
-    pixels = np.zeros((100, 400, 3), np.uint8)
-    pixels[25:75, 100:300, 0] = 255
-    square, inner = letterbox(pixels, 64)
-    assert (inner, coloured_box(square, 0)) == ((64, 16), [16, 4, 48, 12])
-    assert (square[16:] == 114).all()
+def test_arrays_and_pillow_images_give_what_their_files_give():
+    for source in (COLOUR, DEEP, np.dstack([COLOUR, GREY]), Image.fromarray(COLOUR)):
+        assert (open_scene(source).overview() == COLOUR).all()
+    for source in (GREY[..., 0], GREY * np.float16(0.5), Image.fromarray(DEEP[..., 0])):
+        assert (open_scene(source).overview() == GREY).all()
+    for wrong in (COLOUR.transpose(2, 0, 1), COLOUR[None], COLOUR[:0], COLOUR.astype(str)):
+        with pytest.raises(UserError, match=r"as \(H, W\) or \(H, W, bands\)"):
+            open_scene(wrong)

@@ -12,8 +12,6 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from detectors.cli import predict
@@ -22,8 +20,6 @@ from detectors.data.images import Rendering
 from detectors.inference import video
 from detectors.inference.job import name_drawing
 from detectors.inference.output import Listing
-from detectors.inference.predictor import Detections
-from detectors.inference.tiling import merge_tiles, tiles_of
 from detectors.models.detector import Detector
 from detectors.support.files import locked
 from tests.zoo.support import run, write
@@ -231,27 +227,6 @@ def test_a_file_that_cannot_be_read_or_written_costs_only_itself(capsys):
     said = capsys.readouterr().err
     assert (said.count("Skipped"), "3 detections in 3 pictures" in said) == (3, True)
     assert not list(Path("out").glob(".partial*"))
-
-
-@with_red_finder
-def test_tiles_give_each_object_once_even_one_longer_than_a_tile():
-    boxes = [[5, 5, 15, 12], [30, 200, 400, 220], [85, 80, 140, 135], [490, 290, 500, 300]]
-    save("a.png", scene(500, 300, *boxes))
-    assert find("a.png", "--tile=128") is None
-    assert sorted(one["box"] for one in predictions()) == boxes
-
-
-@given(seed=st.integers(0, 10_000), width=st.integers(200, 700), side=st.integers(64, 300))
-def test_perfect_tiles_merge_into_the_scenes_boxes(seed, width, side):
-    random = np.random.default_rng(seed)
-    cells = [(x, y) for x in range(0, width - 99, 100) for y in range(0, 400, 100)]
-    truth = np.tile(cells, 2) + random.integers([0, 0, 55, 55], [45, 45, 99, 99], (len(cells), 4))
-    tiles, per_tile = tiles_of(width, 400, side), []
-    for x1, y1, x2, y2 in tiles:
-        seen = truth.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
-        seen = seen[(seen[:, 2:] > seen[:, :2]).all(1)]
-        per_tile.append(Detections(seen, random.random(len(seen)), np.zeros(len(seen), int)))
-    assert sorted(merge_tiles(tiles, per_tile).boxes.tolist()) == sorted(truth.tolist())
 
 
 @with_red_finder

@@ -11,7 +11,7 @@ import torch
 
 from detectors import checkpoint, create_model, load
 from detectors.data.demo import write_scenes
-from detectors.data.geometry import as_images, letterbox
+from detectors.data.geometry import as_images, pad_to_square, resize_long_side
 from detectors.data.images import read_image
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
@@ -190,7 +190,7 @@ def test_weights_that_have_the_papers_parts_keep_their_arrangement(data, tmp_pat
 @pytest.mark.filterwarnings("ignore:.*records no classes")
 def test_saf_yolox_starts_with_the_boxes_of_trained_weights(data):
     pixels = read_image(min((data / "images/val").iterdir()))
-    images = as_images([letterbox(pixels, 160)[0]], torch.device("cpu"))
+    images = as_images([pad_to_square(resize_long_side(pixels, 160), 160)], torch.device("cpu"))
     model = started(data, "saf-yolox-nano", COCO_NANO)
     assert_every_branch_predicts_as(load(COCO_NANO), model, images, slice(5))
 
