@@ -45,15 +45,14 @@ def read_results(path: Path, samples: Sequence[Sample], classes: Sequence[str]) 
     by_image = _images(set(images), samples, any(row.file_name for row in rows))
     by_class = _classes(samples, classes)
     if rows and all(row.category_name for row in rows):
-        by_class = {"names": {name: classes.index(name) for name in classes}}
+        by_class = {"names": dict.fromkeys(categories, -1) | {c: k for k, c in enumerate(classes)}}
         if unknown := sorted(set(categories) - set(classes)):
             say(f"Left out the detections of {', '.join(unknown)}: the data has no such class.")
-            by_class = {"names": dict.fromkeys(unknown, -1) | dict(by_class["names"])}
 
-    found, hint = {}, f"of the {len(samples)} images that are scored; is --split right?"
+    found, among = {}, f"the {len(samples)} images that are scored; is --split right?"
     for (image_way, owners), (class_way, labels) in itertools.product(
-        _fitting(by_image, images, f"{path}: image {{}} is not exactly one {hint}").items(),
-        _fitting(by_class, categories, f"{path}: category {{}} is none of the data's").items(),
+        _fitting(by_image, images, f"{path}: image", among).items(),
+        _fitting(by_class, categories, f"{path}: category", f"the {len(classes)} classes").items(),
     ):
         order = np.flatnonzero(labels >= 0)[np.argsort(owners[labels >= 0], kind="stable")]
         parts = np.split(order, owners[order].searchsorted(np.arange(1, len(samples))))
@@ -133,13 +132,12 @@ def _classes(samples: Sequence[Sample], classes: Sequence[str]) -> Readings:
     return {way: {k: labels.get(name) for k, name in names.items()} for way, names in ways.items()}
 
 
-def _fitting(readings: Readings, ids: list[str], complaint: str) -> dict[str, np.ndarray]:
+def _fitting(readings: Readings, ids: list[str], what: str, among: str) -> dict[str, np.ndarray]:
     """The readings that know every id and differ from each other, with the numbers they give."""
     numbers = {way: [meaning.get(one) for one in ids] for way, meaning in readings.items()}
-    distinct = {
-        tuple(column): way for way, column in reversed(numbers.items()) if None not in column
-    }
+    # Backwards, so that of readings that agree, the first is kept.
+    distinct = {tuple(k): way for way, k in reversed(numbers.items()) if None not in k}
     if not distinct:
         nearest = min(numbers.values(), key=lambda column: column.count(None))
-        raise UserError(repr(ids[nearest.index(None)]).join(complaint.rsplit("{}", 1)))
+        raise UserError(f"{what} {ids[nearest.index(None)]!r:.80} is not exactly one of {among}")
     return {way: np.array(numbers[way], int) for way in numbers if way in distinct.values()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import colors, font_manager, style, ticker
+from matplotlib import font_manager, style, ticker
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
@@ -17,7 +17,7 @@ from detectors.support.files import replacing
 
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC")
 _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
-_BRIGHT = ("lime", "magenta", "cyan", "yellow", "red", "dodgerblue", "orange", "violet")
+_BRIGHT = ("lime", "cyan", "yellow", "red", "magenta", "dodgerblue", "orange", "silver")
 # The most classes that a picture names, and the most boxes in a panel that get a caption.
 _MAX_CURVES, _MAX_CLASSES, _MAX_CAPTIONS = 10, 40, 30
 
@@ -108,25 +108,22 @@ def confusion(counts: np.ndarray, classes: Sequence[str], threshold: float, path
     shown = np.sort(used[np.argsort(-errors[used], kind="stable")[:_MAX_CLASSES]]).tolist()
     every, cells = numbered(classes), np.ix_(*[[*shown, -1]] * 2)
     names, side = [*(every[label] for label in shown), "background"], 3.5 + 0.33 * len(shown)
-    shares = (counts / counts.sum(1, keepdims=True).clip(1))[cells]
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    shares[-1] = counts[-1] / counts.sum(0).clip(1)  # False alarms, of a class's detections.
+    title = f"At IoU 0.5 and scores from {threshold:.3f}"
+    if len(shown) < len(used):
+        title += f": the {len(shown)} of {len(used)} classes with the most errors"
     with _figure(path, side, side) as figure:
-        axes = figure.subplots()
-        axes.imshow(shares, cmap="Blues", norm=colors.PowerNorm(0.5, 0, 1))
+        axes, shades = figure.subplots(), np.sqrt(shares[cells])
+        axes.pcolormesh(*[range(len(names))] * 2, shades, cmap="Blues", vmin=0, vmax=1, ec="white")
         for (row, column), count in np.ndenumerate(counts[cells]):
+            ink, size = "white" if shades[row, column] > 0.6 else "black", 10 if count < 1e3 else 7
             if count:
-                ink, size = (
-                    "white" if shares[row, column] > 0.3 else "black",
-                    min(40 / len(str(count)), 10),
-                )
                 axes.text(column, row, str(count), ha="center", va="center", color=ink, size=size)
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(names)), names)
-        title = f"At IoU 0.5 and scores from {threshold:.3f}; shaded by the share of a row"
-        title += f"\nThe {len(shown)} of {len(used)} classes with most errors" * (
-            len(used) > len(shown)
-        )
-        axes.set(xlabel="found as", ylabel="labelled as")
-        axes.set_title(title, size=10)
+        axes.set(xlabel="found as", ylabel="labelled as", title=title, aspect=1)
+        axes.invert_yaxis()
         axes.grid(False)
 
 
@@ -148,13 +145,16 @@ def box_shapes(sizes: np.ndarray, marks: Mapping[str, np.ndarray], title: str, p
 def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path, numbers: bool = True) -> None:
     """Pictures with their boxes, four to a row. `numbers` writes its group on each box."""
     groups = sorted({int(group) for panel in panels for group in panel.groups})
-    keys = [Patch(color=_BRIGHT[k % len(_BRIGHT)], label=legend[k]) for k in groups[:_MAX_CLASSES]]
+    keys = [Patch(color=_BRIGHT[k % len(_BRIGHT)], label=legend[k]) for k in groups]
     rows, below = math.ceil(len(panels) / 4) or 1, 0.3 + 0.22 * math.ceil(len(keys) / 4)
-    height = 3.75 * rows + below
+    # In inches: the tallest picture, and a row with its titles.
+    tall = 3.2 * min(max((len(p.pixels) / p.pixels.shape[1] for p in panels), default=0), 1)
+    pitch = tall + 0.35 + 0.16 * max((panel.title.count("\n") for panel in panels), default=0)
+    height = pitch * rows + below
     with _figure(path, 13.2, height, fitted=False) as figure:
         for index, (pixels, title, boxes, own) in enumerate(panels):
-            bottom = (below + 3.75 * (rows - 1 - index // 4)) / height
-            axes = figure.add_axes((index % 4 / 4 + 0.004, bottom, 0.242, 3.2 / height))
+            bottom = (below + pitch * (rows - 1 - index // 4)) / height
+            axes = figure.add_axes((index % 4 / 4 + 0.004, bottom, 0.242, tall / height))
             axes.imshow(pixels, extent=(0, pixels.shape[1], len(pixels), 0))
             axes.set_axis_off()
             axes.set_title(title, size=9, y=1)
@@ -163,6 +163,6 @@ def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path, numbers: b
                 axes.add_artist(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=colour))
                 if numbers and len(groups) > 1 and len(boxes) <= _MAX_CAPTIONS:
                     tag = {"facecolor": colour, "pad": 0.5, "linewidth": 0}
-                    axes.text(x1, y1, str(group), size=7, va="top", ha="left", bbox=tag)
+                    axes.text(x1, y1, str(group), size=7, va="bottom", bbox=tag)
         figure.suptitle("" if panels else "None")
         figure.legend(handles=keys, loc="lower center", ncols=4, fontsize=9)

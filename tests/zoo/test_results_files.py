@@ -85,7 +85,7 @@ def test_the_scores_are_those_of_pycocotools(tmp_path, seed):
     ("change", "message"),
     [
         ({"image_id": "a"}, "image 'a' is not exactly one of the 3 images.*--split"),
-        ({"category_id": 3}, "category '3' is none of the data's"),
+        ({"category_id": 3}, "category '3' is not exactly one of the 2 classes"),
         ({"bbox": [1, 2, 3]}, "detection 1: bbox must be"),
         ({"bbox": [9, 9, -3, 4]}, "detection 1: bbox must be"),
         ({"bbox": [0.1, 0.1, 0.5, 0.5]}, "these are fractions"),
