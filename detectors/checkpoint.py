@@ -22,6 +22,7 @@ from detectors.weights_kinds import kind_of
 
 FORMAT_VERSION = 1
 MAX_IMAGE_SIZE = 8192
+_OPTIONAL = ("tile", "stretch", "bands")
 Weights = str | os.PathLike[str] | Detector
 
 
@@ -38,7 +39,7 @@ def describe(model: Detector) -> dict[str, str]:
         "options": json.dumps(model.options),
         "class_names": json.dumps(model.class_names, ensure_ascii=False),
         "image_size": str(model.image_size),
-        "tile": json.dumps(getattr(model, "tile", None)),
+        "tile": json.dumps(model.tile),
         "stretch": json.dumps(model.rendering.stretch),
         "bands": json.dumps(model.rendering.bands),
         "trained_on": base64.b64encode(digests).decode(),
@@ -62,13 +63,11 @@ def rebuild(path: Path, metadata: dict[str, str], state: State) -> Detector:
         options = all_options(name, dict(json.loads(metadata["options"])))
         with torch.random.fork_rng(devices=[]):
             model = create_model(name, len(names), **options)
-        tile, *rendering = (
-            json.loads(metadata.get(k, "null")) for k in ("tile", "stretch", "bands")
-        )
+        optional = {key: json.loads(metadata.get(key, "null")) for key in _OPTIONAL}
         digests = np.frombuffer(base64.b64decode(metadata.get("trained_on", "")), ">u8")
         model.image_size = integer_in("image_size", int(metadata["image_size"]), 1, MAX_IMAGE_SIZE)
-        vars(model)["tile"] = tile_size(tile)
-        model.class_names, model.rendering = names, Rendering(*rendering)
+        model.tile = tile_size(optional.pop("tile"))
+        model.class_names, model.rendering = names, Rendering(**optional)
         model.trained_on = frozenset(digests.tolist())
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"{path} has damaged metadata: {first_line(error):.200}") from None

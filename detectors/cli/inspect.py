@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from detectors.data.images import Rendering, read_picture
+from detectors.data.images import Rendering, open_scene
 from detectors.data.labels.coco_export import write_coco
 from detectors.data.record import Kind, Sample, box_sizes, natural_image_size
 from detectors.data.sources import open_dataset
@@ -88,5 +88,7 @@ def _examples(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _panel(sample: Sample, rendering: Rendering) -> plots.Panel:
-    pixels = read_picture(sample.path, rendering)
-    return plots.Panel(pixels, plots.short(sample.path.name), sample.boxes, sample.labels)
+    """A part of the picture, if its typical box would otherwise be a speck."""
+    side = max(60 * np.median(sample.boxes[:, 2:] - sample.boxes[:, :2]), 640)
+    scene, title = open_scene(sample.path, rendering), [plots.short(sample.path.name)]
+    return plots.close_up(scene, sample.boxes[0], side, title, sample.boxes, sample.labels)

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from detectors.checkpoint import MAX_IMAGE_SIZE, Weights, open_model, tile_size
-from detectors.data.images import Rendering, read_picture
+from detectors.data.images import Rendering, open_scene
 from detectors.data.record import Dataset, Sample
 from detectors.data.sources import open_dataset
 from detectors.data.splits import for_inspection, for_scoring, split_called
+from detectors.data.windows import choose_tile
 from detectors.errors import UserError, integer_in
+from detectors.inference.finder import Finder, tiling_for
 from detectors.inference.predictor import Detections, Predictor
 from detectors.models.detector import Detector
 from detectors.scoring.mistakes import Mistake, mistakes
@@ -23,7 +25,6 @@ from detectors.scoring.results_file import read_results
 from detectors.support import plots
 from detectors.support.console import noting, progress_bar, say
 from detectors.support.hardware import pick_device
-from detectors.support.plots import Panel, sheet, short
 
 _SHOWN = 8  # Of the misses, and as many of the false alarms.
 
@@ -86,7 +87,8 @@ def evaluate(
             paths = plots.paths(Path(out), "precision-recall", "confusion", "mistakes")
             plots.precision_recall(scores.curves, classes, paths[0])
             plots.confusion(confusion, classes, threshold, paths[1])
-            _draw_worst(errors, samples, found, threshold, rendering, paths[2])
+            sure = [one.select(one.scores >= threshold) for one in found]
+            _draw_worst(errors, samples, sure, classes, rendering, paths[2])
             say(f"Saved {', '.join(map(str, paths))}")
     figures = scores.overall, scores.classes
     return Evaluation(*figures, split, len(samples), seen, notes, confusion, errors)
@@ -120,37 +122,38 @@ def _detect(
     model: Detector, samples: list[Sample], device: torch.device, size: int | None, tile: int | None
 ) -> list[Detections]:
     model.prepare_for_scoring()
-    found = Predictor(model, device, size).on_samples(samples)
+    tile, size = tiling_for(model, tile, size)
+    finder = Finder(Predictor(model, device, size), tile=choose_tile(samples, size, tile))
     with progress_bar() as bar:
-        return list(bar.track(found, len(samples), description="Detecting"))
+        return list(bar.track(finder.on_samples(samples), len(samples), description="Detecting"))
 
 
 def _draw_worst(
     errors: Sequence[Mistake],
     samples: Sequence[Sample],
     found: Sequence[Detections],
-    threshold: float,
+    classes: Sequence[str],
     rendering: Rendering,
     path: Path,
 ) -> None:
     """Each with its surroundings, which show whether the model or the label is to blame."""
-    images, panels = {pair[0].path: pair for pair in zip(samples, found, strict=True)}, []
     misses, others = ([one for one in errors if bool(one.found) == flag] for flag in (False, True))
-    for file, box, label, name, confidence in misses[:_SHOWN] + others[:_SHOWN]:
-        (sample, near), corners = images[file], np.reshape(box, (2, 2))
-        size = np.array([sample.width, sample.height])
-        sides = np.minimum(max(2.5 * np.ptp(corners, axis=0).max(), 96), size).astype(int)
-        start = np.clip(corners.mean(0) - sides / 2, 0, size - sides).astype(int)
-        pixels = read_picture(file, rendering)[start[1] :, start[0] :][: sides[1], : sides[0]]
-        kinds = sample.boxes, near.boxes[near.scores >= threshold], np.array([box])
-        boxes = np.concatenate(kinds) - np.tile(start, 2)
-        groups = np.repeat([0, 1, 3 if name is None else 4], [*map(len, kinds)])
-        inside = ((boxes[:, :2] < sides) & (boxes[:, 2:] > 0)).all(1)
-        if name is None:
-            what = f"missed {short(label or '', 22)}" + f", at {confidence:.3f}" * (confidence > 0)
-        else:
-            what = f"{short(label, 16)} taken for" if label else "false"
-            what += f" {short(name, 16)}, at {confidence:.2f}"
-        panels.append(Panel(pixels, f"{what}\n{short(file.name)}", boxes[inside], groups[inside]))
-    legend = ["labels", "detections", "", "the miss", "the wrong detection"]
-    sheet(panels, legend, path, numbers=False)
+    worst, panels = misses[:_SHOWN] + others[:_SHOWN], {}
+    names: dict[str | None, str] = dict(zip(classes, plots.numbered(classes), strict=True))
+    for sample, near in zip(samples, found, strict=True):
+        if not (own := [one for one in worst if one.path == sample.path]):
+            continue
+        scene = open_scene(sample.path, rendering)
+        for one in own:
+            lines = [plots.short(one.path.name)]
+            if one.found:
+                lines += [f"false {names[one.found]}, at {one.score:.2f}"]
+                lines += [f"labelled {names[one.label]}"] if one.label else []
+            else:
+                lines += [f"missed {names[one.label]}", f"best score {one.score:.2g}"]
+            kinds = sample.boxes, near.boxes, np.array([one.box])
+            groups = np.repeat([0, 1, 3 if one.found else 2], [*map(len, kinds)])
+            side = max(2.5 * (one.box[2] - one.box[0]), 2.5 * (one.box[3] - one.box[1]), 96)
+            panels[one] = plots.close_up(scene, one.box, side, lines, np.concatenate(kinds), groups)
+    legend = ["labels", "detections", "the miss", "the wrong detection"]
+    plots.sheet([panels[one] for one in worst], legend, path, numbers=False)

@@ -12,6 +12,8 @@ from matplotlib import font_manager, style, ticker
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from detectors.data.geometry import resize_long_side
+from detectors.data.scenes import Scene
 from detectors.support.console import printable
 from detectors.support.files import replacing
 
@@ -20,6 +22,7 @@ _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
 _BRIGHT = ("lime", "cyan", "yellow", "red", "magenta", "dodgerblue", "orange", "silver")
 # The most classes that a picture names, and the most boxes in a panel that get a caption.
 _MAX_CURVES, _MAX_CLASSES, _MAX_CAPTIONS = 10, 40, 30
+_MAX_SIDE = 8192  # Of a close-up, in the scene's pixels.
 
 
 class Panel(NamedTuple):
@@ -49,7 +52,7 @@ def paths(out: Path, first: str, *others: str) -> list[Path]:
     return [out / f"{name}.png" for name in (first, *others)]
 
 
-def short(text: str, most: int = 32) -> str:
+def short(text: str, most: int = 30) -> str:
     """Long names tend to differ at one end or the other."""
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) + 1 :]}"
@@ -142,6 +145,20 @@ def box_shapes(sizes: np.ndarray, marks: Mapping[str, np.ndarray], title: str, p
         axes.legend(**_BESIDE)
 
 
+def close_up(
+    scene: Scene, box: Any, side: float, lines: Sequence[str], boxes: np.ndarray, groups: np.ndarray
+) -> Panel:
+    """The square around `box`, or as much of it as the scene has."""
+    size = np.array([scene.width, scene.height])
+    sides = np.minimum(min(side, _MAX_SIDE), size).astype(int)
+    start = np.clip(np.reshape(box, (2, 2)).mean(0) - sides / 2, 0, size - sides).astype(int)
+    (left, top), (right, bottom) = start.tolist(), (start + sides).tolist()
+    scale, boxes = min(640 / sides.max(), 1), boxes - np.tile(start, 2)
+    pixels = resize_long_side(scene.window((left, top, right, bottom)), round(scale * sides.max()))
+    inside = ((boxes[:, :2] < sides) & (boxes[:, 2:] > 0)).all(1)
+    return Panel(pixels, "\n".join(lines), boxes[inside] * scale, groups[inside])
+
+
 def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path, numbers: bool = True) -> None:
     """Pictures with their boxes, four to a row. `numbers` writes its group on each box."""
     groups = sorted({int(group) for panel in panels for group in panel.groups})
@@ -157,10 +174,10 @@ def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path, numbers: b
             axes = figure.add_axes((index % 4 / 4 + 0.004, bottom, 0.242, tall / height))
             axes.imshow(pixels, extent=(0, pixels.shape[1], len(pixels), 0))
             axes.set_axis_off()
-            axes.set_title(title, size=9, y=1)
+            axes.set_title(title, size=8.5, y=1)
             for (x1, y1, x2, y2), group in zip(boxes.tolist(), own, strict=True):
                 colour = _BRIGHT[group % len(_BRIGHT)]
-                axes.add_artist(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=colour))
+                axes.add_artist(Rectangle((x1, y1), x2 - x1, y2 - y1, fc="none", ec=colour, lw=1.5))
                 if numbers and len(groups) > 1 and len(boxes) <= _MAX_CAPTIONS:
                     tag = {"facecolor": colour, "pad": 0.5, "linewidth": 0}
                     axes.text(x1, y1, str(group), size=7, va="bottom", bbox=tag)

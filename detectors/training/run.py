@@ -16,6 +16,7 @@ from detectors import checkpoint
 from detectors.data.record import Dataset
 from detectors.data.sources import open_dataset
 from detectors.data.splits import for_training, held_out_by_hash, held_out_by_seed
+from detectors.data.windows import describe_windows
 from detectors.errors import UserError, first_line, integer_in
 from detectors.models.detector import Detector
 from detectors.support.console import noting, say
@@ -84,6 +85,8 @@ def train(
         }
         renumbered = dataset.with_classes(model.class_names)
         trainer = Trainer(model, renumbered, chosen, team, workers, started)
+        if chosen.tile:
+            say(describe_windows(dataset.split("train"), chosen.tile))
         length = f"{chosen.minutes:g} minutes" if chosen.minutes else f"{chosen.epochs} epochs"
         say(
             f"Training {model.name} on {len(trainer.batches.samples)} "

@@ -10,6 +10,7 @@ from typing import Any
 from detectors.checkpoint import MAX_IMAGE_SIZE, tile_size
 from detectors.data.images import Rendering
 from detectors.data.record import Dataset, natural_image_size
+from detectors.data.windows import choose_tile, training_windows
 from detectors.errors import UserError, integer_in, number_in
 from detectors.recipes import Recipe
 from detectors.registry import entry
@@ -81,7 +82,10 @@ class Settings:
         return dataclasses.replace(recipe, field_rate=self.field_rate or recipe.field_rate)
 
     def completed(self, dataset: Dataset, processes: int, on_gpu: bool) -> "Settings":
-        recipe, images = self.chosen_recipe(), dataset.split("train")
+        recipe, scenes, tile = self.chosen_recipe(), dataset.split("train"), self.tile
+        size = self.image_size or tile or recipe.image_size or natural_image_size(scenes)
+        tile = tile if self.recipe == "paper" else choose_tile(scenes, size, tile)
+        images = training_windows(scenes, tile)
         # A GPU needs more images than that to be busy, but a small data set needs the steps.
         roomy = on_gpu and self.recipe != "paper" and len(images) >= 1000
         share = recipe.batch_size * (2 if roomy else 1)
@@ -96,7 +100,8 @@ class Settings:
         epochs = math.ceil(recipe.steps * per_step / len(images)) if recipe.steps else recipe.epochs
         return dataclasses.replace(
             self,
-            image_size=self.image_size or recipe.image_size or natural_image_size(images),
+            image_size=size,
+            tile=tile,
             epochs=None if self.minutes else self.epochs or epochs,
             batch_size=batch_size,
             lr=self.lr or recipe.lr * growth,

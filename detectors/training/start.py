@@ -8,6 +8,7 @@ import torch
 
 from detectors import checkpoint
 from detectors.data.record import Dataset, box_sizes
+from detectors.data.windows import training_windows
 from detectors.errors import UserError
 from detectors.models.detector import Detector, State
 from detectors.models.rcnn.two_stage import TwoStageDetector
@@ -70,16 +71,15 @@ def starting_model(settings: Settings, dataset: Dataset, saved: Detector | None)
     state = saved.state_dict() if saved else network.read_foreign_weights(path) if path else {}
     inherited = _inherited_options(settings, saved, state)
     options = inherited | settings.chosen_recipe().options | settings.options
-    options = _fitted(settings, options, box_sizes(dataset.split("train"), settings.image_size))
+    images = training_windows(dataset.split("train"), settings.tile)
+    options = _fitted(settings, options, box_sizes(images, settings.image_size))
     torch.manual_seed(settings.seed)
     model = create_model(settings.model, len(dataset.classes), **options)
     if settings.field_rate and not model.learned_fields():
         raise UserError("--field-rate needs fields that learn: --set learn_fields=true")
     model.image_size, model.class_names = settings.image_size, dataset.classes
-    model.rendering, model.trained_on = (
-        settings.rendering(),
-        saved.trained_on if saved else frozenset(),
-    )
+    model.rendering, model.tile = settings.rendering(), settings.tile
+    model.trained_on = saved.trained_on if saved else frozenset()
     if path:
         adapted = model.with_own_class_outputs(state)
         if saved and sorted(saved.class_names) == sorted(dataset.classes):

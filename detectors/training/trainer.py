@@ -13,7 +13,10 @@ import torch
 
 from detectors.data.batches import Batch, Batches
 from detectors.data.record import Dataset
+from detectors.data.scenes import tiles_of
+from detectors.data.windows import training_windows
 from detectors.errors import UserError
+from detectors.inference.finder import Finder
 from detectors.inference.predictor import Predictor
 from detectors.models.detector import Detector
 from detectors.scoring.precision import score
@@ -46,8 +49,12 @@ class Trainer:
         self.team, self.recipe = team, settings.chosen_recipe()
         self.lr, self.seed = settings.lr, settings.seed or 0
         self.validation = dataset.split("val")
+        tiles = (tiles_of(s.width, s.height, model.tile) for s in self.validation if model.tile)
+        self.validation_batches = (
+            sum(map(len, tiles)) or len(self.validation)
+        ) / settings.batch_size
         self.batches = Batches(
-            dataset.split("train"),
+            training_windows(dataset.split("train"), model.tile),
             model.image_size,
             settings.batch_size,
             self.recipe.augmentation,
@@ -135,7 +142,7 @@ class Trainer:
             if step % _CHECK_EVERY == 0 and self.optimizer.bad_steps_in_a_row > _MAX_BAD_STEPS:
                 raise self._divergence()
             now = time.monotonic()
-            pace.advance(now - ready, len(self.validation) / self.batches.batch_size)
+            pace.advance(now - ready, self.validation_batches)
             if pace.total_seconds:
                 pace.progress = self.team.from_first(lambda: pace.progress)
             ready = now
@@ -171,7 +178,8 @@ class Trainer:
             raise self._divergence()
         share = math.ceil(len(self.validation) / team.num_processes)
         own = self.validation[team.process_index * share :][:share]
-        found = team.gather(list(Predictor(average, team.device).on_samples(own)))
+        finder = Finder(Predictor(average, team.device), tile=average.tile)
+        found = team.gather(list(finder.on_samples(own)))
         overall = score(self.validation, found, average.class_names, by_size=False).overall
         best = max((earlier.get("ap", -1) for earlier in self.log), default=-1)
         row.update(ap=overall["ap"] or 0.0, ap50=overall["ap50"] or 0.0)

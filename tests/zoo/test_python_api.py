@@ -18,11 +18,12 @@ import detectors
 from detectors import UserError
 from detectors.cli.app import _parse_option
 from detectors.data.sources import open_dataset
+from detectors.inference.finder import Finder
 from detectors.training import team
 from detectors.training.settings import Settings
 from detectors.training.start import starting_model
 from detectors.training.step import Stepper
-from tests.zoo.support import SCENES, write_yolo
+from tests.zoo.support import SCENES, save_image, write, write_yolo, yolo_rows
 from tools.native import ROOT
 
 TINY = {"model": "yolov3", "options": {"width": 1 / 32}, "image_size": 64, "epochs": 1}
@@ -165,3 +166,21 @@ def test_fitted_gives_a_baseline_the_fields_that_its_paper_model_gets(data):
 
     assert fields("yolox-nano") is None
     assert fields("yolox-nano", fields="fitted") == fields("saf-yolox-nano")
+
+
+def test_specks_are_trained_on_in_tiles_and_the_checkpoint_remembers_it(tmp_path, monkeypatch):
+    for split in ("train", "val"):
+        save_image(tmp_path / f"images/{split}/{split}.jpg", (1000, 64))
+        rows = yolo_rows([("ship", 900, 20, 920, 40)], (1000, 64))
+        write(tmp_path / f"labels/{split}/{split}.txt", rows)
+    write(tmp_path / "data.yaml", "train: images/train\nval: images/val\nnames: [boat, ship]")
+    tiles, on_samples = [], Finder.on_samples
+    monkeypatch.setattr(Finder, "on_samples", lambda f, s: tiles.append(f.tile) or on_samples(f, s))
+    run = detectors.train(tmp_path, tmp_path / "run", **TINY)
+    assert any("1.3 across, so they are cut into tiles" in note for note in run.notes)
+    assert detectors.load(run.best).tile == 64
+    for tile in (None, 128, 0):
+        detectors.evaluate(run.best, tmp_path, tile=tile)
+    assert tiles == [64, 64, 128, 0]
+    with pytest.raises(UserError, match="--tile is 0, but was 64"):
+        detectors.train(tmp_path, tmp_path / "run", resume=True, tile=0)
