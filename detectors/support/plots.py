@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
 _BRIGHT = ("lime", "cyan", "yellow", "red", "magenta", "dodgerblue", "orange", "silver")
 # The most classes that a picture names, and the most boxes in a panel that get a caption.
 _MAX_CURVES, _MAX_CLASSES, _MAX_CAPTIONS = 10, 40, 30
+_DRAWING = threading.Lock()  # Threads share matplotlib's settings.
 _MAX_SIDE = 8192  # Of a close-up, in the scene's pixels.
 
 
@@ -38,7 +40,7 @@ def _figure(path: Path, width: float, height: float, fitted: bool = True) -> Ite
     installed = font_manager.get_font_names()
     fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]
     own = {"text.parse_math": False, "font.family": fonts, "legend.frameon": False}
-    with style.context(["default", own, {"axes.grid": True}]), warnings.catch_warnings():
+    with _DRAWING, style.context(["default", own, {"axes.grid": True}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield (figure := Figure(figsize=(width, height)))
         with replacing(path) as temporary:
