@@ -7,17 +7,21 @@ if TYPE_CHECKING:
     from detectors.checkpoint import load as load
     from detectors.data.images import read_image as read_image
     from detectors.errors import UserError as UserError
+    from detectors.inference.pipeline import Pipeline as Pipeline
+    from detectors.inference.pipeline import predict as predict
     from detectors.registry import create_model as create_model
     from detectors.registry import list_models as list_models
     from detectors.scoring.evaluation import evaluate as evaluate
     from detectors.training.run import train as train
 
 _HOMES = {
+    "Pipeline": "inference.pipeline",
     "UserError": "errors",
     "create_model": "registry",
     "evaluate": "scoring.evaluation",
     "list_models": "registry",
     "load": "checkpoint",
+    "predict": "inference.pipeline",
     "read_image": "data.images",
     "train": "training.run",
 }

@@ -133,8 +133,14 @@ def predict(
     source: Annotated[str, Argument(help="An image, a folder, a video, or 'demo'.")],
     out: Annotated[Path, Option(help="The folder for pictures and predictions.json.")],
     min_score: Annotated[float, Option(min=0, max=1, help="Keep detections from here up.")] = 0.25,
-    tile: Annotated[int | None, Option(min=32, help="Slice scenes into tiles this wide.")] = None,
+    tile: Tile = None,
     heatmap: Annotated[bool, Option("--heatmap", help="Overlay the score map.")] = False,
+    labels: Annotated[
+        str | None, Option(metavar="coco|yolo", help="Also write a data set to correct.")
+    ] = None,
+    draw: Annotated[
+        bool, Option(" /--no-draw", help="Write no drawings.", show_default=False)
+    ] = True,
     image_size: OtherSize = None,
     device: Device = None,
     stretch: Stretch = None,
@@ -142,19 +148,10 @@ def predict(
     model: CocoModel = None,
 ) -> None:
     """Find objects, and draw them."""
+    flags = _parsed(locals())
     from detectors.cli.predict import predict
 
-    predict(
-        _weights_file(weights, model),
-        source,
-        out,
-        min_score,
-        tile,
-        heatmap,
-        image_size,
-        device,
-        _rendering(stretch, bands),
-    )
+    predict(**flags)
 
 
 @app.command()
@@ -164,7 +161,7 @@ def export(
     """Write an ONNX model, checked against ONNX Runtime."""
     from detectors.cli.export import export
 
-    export(_weights_file(weights, model), out)
+    export(weights, out, model)
 
 
 @app.command()
@@ -173,20 +170,6 @@ def models() -> None:
     from detectors.cli.models import models
 
     models()
-
-
-def _weights_file(weights: Path, model: str | None) -> Path:
-    from detectors.registry import coco_weights
-
-    if str(weights) != "coco":
-        if model:
-            raise UserError(f"--model only goes with 'coco'; {weights} says which model it holds")
-        return weights
-    if model and model.startswith("saf-"):
-        raise UserError(
-            f"only YOLOX was trained on COCO; take --model {model.removeprefix('saf-')}"
-        )
-    return coco_weights(model or "yolox-s")
 
 
 def _rendering(stretch: str | None, bands: str | None) -> "Rendering":

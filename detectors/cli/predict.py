@@ -1,72 +1,34 @@
 """fracconv-detect predict"""
 
 import time
-from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from detectors.checkpoint import load
-from detectors.data.demo import demo_folder
-from detectors.data.images import AUTOMATIC, Rendering
 from detectors.errors import UserError
-from detectors.inference.finder import Finder
-from detectors.inference.job import Job, find_sources, other_suffixes
-from detectors.inference.output import OutputFolder, open_listing
-from detectors.inference.predictor import Predictor
+from detectors.inference.annotating import DATA_SET
+from detectors.inference.output import count
+from detectors.inference.pipeline import Pipeline
 from detectors.support.console import progress_bar, say
-from detectors.support.files import locked
-from detectors.support.hardware import pick_device
 
 
 def predict(
-    weights: Path,
-    source: str,
-    out: Path,
-    min_score: float,
-    tile: int | None,
-    heatmap: bool,
-    image_size: int | None,
-    device: str | None,
-    rendering: Rendering = AUTOMATIC,
+    source: str, out: Path, heatmap: bool, labels: str | None, draw: bool, **settings: Any
 ) -> None:
-    predictor = Predictor(load(weights), pick_device(device), image_size)
-    predictor.model.rendering = rendering.over(predictor.model.rendering)
-    finder = Finder(predictor, min_score, tile)
-    path = demo_folder() / "images/val" if source == "demo" else Path(source)
-    if not path.exists():
-        raise UserError(f"{source}: no such file or folder")
-    with locked(out):
-        folder = OutputFolder(out)
-        sources = find_sources(path, folder)
-        if others := other_suffixes(path):
-            say(f"Passed over the files that end in {', '.join(others)}.")
-        began = time.monotonic()
-        with open_listing(folder, predictor.model.class_names) as listing, progress_bar() as bar:
-            (job := Job(finder, folder, listing, heatmap)).run(sources, bar)
-    _report(job, time.monotonic() - began)
-
-
-def _report(job: Job, seconds: float) -> None:
-    for note, images in sorted(Counter(job.notes).items()):
-        say(f"{_count(images, 'image')}: {note}.")
-    for damage in job.damage:
-        say(f"{damage}.")
-    if job.listing.kept:
-        say(f"Kept {_describe(job.listing.kept)} from earlier runs.")
-    if job.listing.replaced:
-        say(f"Replaced an earlier run's {_describe(job.listing.replaced)} with the new results.")
+    pipeline = Pipeline(warm_up=False, **settings)
+    job = pipeline.stream(source, out, heatmap=heatmap, labels=labels, draw=draw)
+    began = time.monotonic()
+    with progress_bar() as bar:
+        task = bar.add_task("Detecting", total=None)
+        for _ in job:
+            bar.update(task, advance=1, total=job.total)
+    seconds, added = time.monotonic() - began, job.listings[0].added
+    detections, pictures = added["detection"], added["picture"]
     say(
-        f"Wrote {job.out.path}: {_count(job.listing.added, 'detection')} in "
-        f"{_count(job.pictures, 'picture')}, {job.pictures / seconds:.1f} pictures a second."
+        *job.notes,
+        f"Wrote {out}: {count(detections, 'detection')} in "
+        f"{count(pictures, 'picture')}, {pictures / seconds:.1f} pictures a second.",
+        *([f"The labels are in {out / DATA_SET}, with copies of the pictures."] if labels else []),
+        *(f"Skipped {failure}" for failure in job.skipped[1:]),
     )
-    if failures := sorted(job.failures):
-        for failure in failures[1:]:
-            say(f"Skipped {failure}")
-        raise UserError(failures[0])
-
-
-def _describe(detections: Counter[str]) -> str:
-    return f"{_count(detections.total(), 'detection')} in {_count(len(detections), 'file')}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    if job.skipped:
+        raise UserError(job.skipped[0])

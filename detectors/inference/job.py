@@ -1,183 +1,202 @@
-"""One run of predict: which files it reads, where their drawings go, and what became of each."""
+"""One run of predict: from its sources to their results, and the files that it writes."""
 
 import contextlib
-import os
-from collections.abc import Generator, Iterator
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from PIL import Image
-from rich.progress import Progress
 
-from detectors.data.images import IMAGE_SUFFIXES, open_scene
+from detectors.data.images import open_scene
 from detectors.data.scenes import Scene
 from detectors.errors import UserError, first_line
-from detectors.inference.drawing import draw_detections
+from detectors.inference.annotating import DataSet, open_data_set
 from detectors.inference.finder import Finder
-from detectors.inference.output import LISTING, Listing, OutputFolder
+from detectors.inference.geojson import features
+from detectors.inference.output import LISTING, MAP, Listing, OutputFolder, count
 from detectors.inference.predictor import Detections
-from detectors.inference.video import VIDEO_SUFFIXES, VideoReader, open_video, write_video
-from detectors.support.files import files_under
+from detectors.inference.result import Result, draw
+from detectors.inference.sources import Source, find_sources, name_drawing
+from detectors.inference.video import VideoReader, open_video, write_video
+from detectors.support.files import locked
 from detectors.support.hardware import default_workers
 from detectors.support.threads import map_in_threads
 
 _SAVE_OPTIONS = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
+_COLLECTION = b'{"type": "FeatureCollection", "features": [', b"]}"
 
 
-@dataclass(frozen=True)
-class Source:
-    path: Path
-    name: str  # As predictions.json has it.
-    drawing: Path
-
-    @property
-    def is_video(self) -> bool:
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
-
-
-def find_sources(source: Path, out: OutputFolder) -> list[Source]:
-    """Refuses the whole run if any of its outputs would replace a file that is not ours."""
-    root, files = source.parent, [source]
-    if source.is_dir():
-        root, files = source, files_under(source, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
-        if not (files := [path for path in files if not _is_drawing(path, source, out)]):
-            raise UserError(f"{source} holds no images or videos, drawings in --out aside")
-    names = [path.relative_to(root).as_posix() for path in files]
-    sources = [
-        Source(path, name, out.path / name_drawing(name))
-        for path, name in zip(files, names, strict=True)
-    ]
-    taken = [one.drawing for one in sources if os.path.lexists(one.drawing)]
-    inputs = {os.path.realpath(path) for path in files} if taken else set()
-    for drawing in taken:
-        if os.path.realpath(drawing) in inputs:
-            raise UserError(f"this would replace {drawing}, an input; choose another --out")
-        out.check_free(drawing)
-    if (out.path / LISTING).is_dir():
-        raise UserError(f"{out.path / LISTING} is a folder; move it, or choose another --out")
-    out.check_free(out.path / LISTING)
-    return sources
-
-
-def other_suffixes(source: Path) -> list[str]:
-    """Of the files in a folder that are passed over, though they may be pictures."""
-    found = {path.suffix.lower() for path in source.rglob("[!.]*.*") if not path.is_dir()}
-    return sorted(found - IMAGE_SUFFIXES - VIDEO_SUFFIXES - {".txt", ".xml", ".json", ".msk"})
-
-
-def _is_drawing(path: Path, source: Path, out: OutputFolder) -> bool:
-    if not out.has_ledger:
-        return False
-    real, inside = Path(os.path.realpath(path)), Path(os.path.realpath(out.path))
-    # Drawings are fair input for one who names their own subfolder as the source.
-    if inside in Path(os.path.realpath(source)).parents or inside not in real.parents:
-        return False
-    return out.is_ours(out.path / real.relative_to(inside))
-
-
-def name_drawing(name: str) -> str:
-    """No two videos share one: a.avi gives a.avi.mp4, so a.avi.mp4 gives a.avi.mp4.mp4."""
-    path = Path(name.lower())
-    if path.suffix not in VIDEO_SUFFIXES:
-        return name if path.suffix in IMAGE_SUFFIXES else f"{name}.png"
-    is_plain_mp4 = path.suffix == ".mp4" and Path(path.stem).suffix not in VIDEO_SUFFIXES
-    return name if is_plain_mp4 else f"{name}.mp4"
-
-
-@dataclass
+@dataclass(eq=False)
 class Job:
-    """A file that cannot be read or written goes into `failures`, and the others carry on."""
+    """Iterating does the work. The lists are written, and `notes` is whole, only at its end."""
 
     finder: Finder
-    out: OutputFolder
-    listing: Listing
-    heatmap: bool = False
-    pictures: int = 0
-    notes: list[str] = field(default_factory=list)  # On reading images, once for each image.
-    damage: list[str] = field(default_factory=list)  # Of videos that were read in part.
-    failures: list[str] = field(default_factory=list)
+    source: Any
+    out: Path | None
+    heatmap: bool
+    labels: str | None
+    draws: bool
+    keeps_pixels: bool = True  # Or else a result reads its picture again when it is drawn.
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # Why files in a folder failed.
+    total: int = 0  # Of pictures, as far as is known.
+    listings: tuple[Listing, ...] = ()  # predictions.json and predictions.geojson.
+    _data_set: DataSet | None = None
 
-    def run(self, sources: list[Source], bar: Progress) -> None:
-        self._run_images([one for one in sources if not one.is_video], bar)
-        for source in (one for one in sources if one.is_video):
-            try:
-                self._run_video(source, bar)
-            except UserError as error:
-                self.failures.append(str(error))
-            except OSError as error:
-                self._fail(source, error)
+    def __iter__(self) -> Iterator[Result]:
+        readings: Counter[str] = Counter()
+        mapped = tiles = empty = 0
+        with contextlib.ExitStack() as stack:
+            for is_video, group in itertools.groupby(self._start(stack), lambda one: one.is_video):
+                run = (self._run_videos if is_video else self._run_images)(group)
+                # Closing waits for the threads, which must not write on after an interruption.
+                for scene, result in stack.enter_context(contextlib.closing(run)):
+                    readings.update(result.notes)
+                    mapped += result.features is not None
+                    tiles, empty = tiles + scene.tiles, empty + scene.empty_tiles
+                    yield result
+            if self.listings:
+                self.listings[0].save()
+                if mapped or self.listings[1].path.exists():
+                    self.listings[1].save(*_COLLECTION)
+        self.skipped.sort()
+        self.notes += (f"{count(n, 'picture')}: {note}." for note, n in sorted(readings.items()))
+        if tiles or empty:
+            self.notes.append(
+                f"Looked at {count(tiles, 'tile')}, and skipped {empty} without data."
+            )
+        self.notes += self.listings[0].notes() if self.listings else []
 
-    def _run_images(self, sources: list[Source], bar: Progress) -> None:
+    def _start(self, stack: contextlib.ExitStack) -> list[Source]:
+        if self.out:
+            stack.enter_context(locked(self.out))
+            self._folder = OutputFolder(self.out)
+        sources = find_sources(self.source, self._folder.holds if self.out else None, self.notes)
+        self.total = len(sources)
+        if self.out:
+            self._folder.check_run(sources, self.draws)
+            for name in (LISTING, MAP):
+                spool = stack.enter_context(tempfile.TemporaryFile(dir=self.out))  # noqa: SIM115
+                self.listings += (Listing(self._folder, name, spool),)
+            if self.labels:
+                classes = self.finder.predictor.model.class_names
+                opening = open_data_set(self.out, self.labels, sources, classes)
+                self._data_set = stack.enter_context(opening)
+        return sources
+
+    def _run_images(self, sources: Iterable[Source]) -> Generator[tuple[Scene, Result], None, None]:
+        def read(source: Source) -> tuple[Scene, Source] | None:
+            with self._skipping(source):
+                return self._open(source.content), source
+            return None
+
+        def finish(item: tuple[Scene, Detections, Source]) -> tuple[Scene, Result] | None:
+            scene, found, source = item
+            with self._skipping(source):
+                if self.draws:
+                    self._save(draw(self.finder, self.heatmap, found, scene), source)
+                return scene, self._result(source, None, scene, found)
+            return None
+
         # A scene that needs tiles may be gigabytes, so none is read ahead.
         workers = 0 if self.finder.tile else default_workers(self.finder.predictor.device)
-        pictures = filter(None, map_in_threads(self._read, sources, workers))
-        saved = map_in_threads(self._save, self._drawn(pictures), workers)
-        # Closing waits for the threads, which must not write on after an interruption.
-        with contextlib.closing(cast(Generator[Any, None, None], saved)):
-            for found, source in bar.track(filter(None, saved), len(sources)):
-                with self.listing.file(source.name):
-                    self.listing.add(found, image=source.name)
-                self.pictures += 1
+        results = self.finder.run(filter(None, map_in_threads(read, sources, workers)))
+        with contextlib.closing(map_in_threads(finish, results, workers)) as finished:
+            for scene, result in filter(None, finished):
+                self._list(result)
+                for listing in self.listings:
+                    listing.finish_file(result.image)
+                yield scene, result
 
-    def _drawn(self, scenes: Any) -> Iterator[tuple[np.ndarray, Detections, Any]]:
-        names = self.finder.predictor.model.class_names
-        for scene, found, tag in self.finder.run(scenes):
-            pixels, heat = scene.overview(), self.finder.heat(scene) if self.heatmap else None
-            shown = found._replace(boxes=found.boxes * pixels.shape[1] / scene.width)
-            yield draw_detections(pixels, shown, names, heat), found, tag
-
-    def _read(self, source: Source) -> tuple[Scene, Source] | None:
-        try:
-            scene = open_scene(source.path, self.finder.predictor.model.rendering)
-        except UserError as error:
-            self.failures.append(str(error))
-            return None
-        self.notes.extend(scene.notes)
-        return scene, source
-
-    def _save(
-        self, result: tuple[np.ndarray, Detections, Source]
-    ) -> tuple[Detections, Source] | None:
-        drawing, found, source = result
-        kind = Image.registered_extensions()[source.drawing.suffix.lower()]
-        try:
-            with self.out.writing(source.drawing) as temporary, temporary.open("w+b") as file:
+    def _save(self, drawing: np.ndarray, source: Source) -> None:
+        path = self._folder.path / name_drawing(source.name)
+        kind = Image.registered_extensions()[path.suffix.lower()]
+        with self._folder.writing(path) as temporary, temporary.open("w+b") as file:
+            try:
                 Image.fromarray(drawing).save(file, kind, **_SAVE_OPTIONS.get(kind, {}))
-        except Exception as error:  # Encoders refuse a picture with errors of several types.
-            self._fail(source, error)
-            return None
-        return found, source
+            except Exception as error:  # Encoders refuse a picture with errors of several types.
+                raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
 
-    def _run_video(self, source: Source, bar: Progress) -> None:
-        with (
-            self.listing.file(source.name),
-            open_video(source.path) as video,
-            self.out.writing(source.drawing) as temporary,
-            write_video(temporary, video) as writer,
-        ):
-            results = self._drawn(self._frames(source, video))
-            for drawing, found, time in bar.track(
-                results, video.stated_frames or None, description=source.name
-            ):
-                self.listing.add(found, image=source.name, frame=writer.count)
-                writer.append(drawing, time)
-            if not writer.count:
-                raise UserError(f"{source.path}: no frame could be decoded")
-        self.pictures += writer.count
-        if video.damage:
-            self.damage.append(f"{source.path}: {video.damage}")
+    def _run_videos(self, sources: Iterable[Source]) -> Generator[tuple[Scene, Result], None, None]:
+        for source in sources:
+            with self._skipping(source):
+                with open_video(source.content) as video:
+                    yield from self._run_video(source, video)
+                self.notes += [f"{source.content}: {video.damage}."] if video.damage else []
+                for listing in self.listings:
+                    listing.finish_file(source.name)
+            for listing in self.listings:
+                listing.drop_unfinished()
 
-    def _frames(self, source: Source, video: VideoReader) -> Iterator[tuple[Scene, Fraction]]:
-        rendering = self.finder.predictor.model.rendering
+    def _run_video(self, source: Source, video: VideoReader) -> Iterator[tuple[Scene, Result]]:
+        def finish(item: tuple[Scene, Detections, Any]) -> tuple[Scene, Result]:
+            scene, found, (index, time) = item
+            if self.draws:
+                writer.append(draw(self.finder, self.heatmap, found, scene), time)
+            return scene, self._result(source, index, scene, found)
+
+        self.total += max(video.stated_frames - 1, 0)
+        with contextlib.ExitStack() as stack:
+            if self.draws:
+                path = self._folder.path / name_drawing(source.name)
+                temporary = stack.enter_context(self._folder.writing(path))
+                writer = stack.enter_context(write_video(temporary, video))
+            frames = enumerate(video.frames())
+            results = self.finder.run((self._open(one.pixels), (i, one.time)) for i, one in frames)
+            finished = map_in_threads(finish, results, 1)  # One thread keeps the frames in order.
+            for scene, result in stack.enter_context(contextlib.closing(finished)):
+                self._list(result)
+                yield scene, result
+
+    def _open(self, content: Any, frame: int | None = None) -> Scene:
+        if frame is not None:
+            with open_video(content) as video:
+                content = next(itertools.islice(video.frames(), frame, None)).pixels
+        return open_scene(content, self.finder.predictor.model.rendering)
+
+    def _result(self, source: Source, frame: int | None, scene: Scene, found: Detections) -> Result:
+        classes, kept = (
+            self.finder.predictor.model.class_names,
+            scene if self.keeps_pixels else None,
+        )
+        names = [classes[label] for label in found.labels.tolist()]
+
+        def drawing() -> np.ndarray:
+            return draw(self.finder, self.heatmap, found, kept or self._open(source.content, frame))
+
         try:
-            for pixels, time in video.frames():
-                yield open_scene(pixels, rendering), time
-        except UserError as error:
-            raise UserError(f"{source.path}: {error}") from None
+            on_map, notes = features(scene, found, classes), scene.notes
+        except UserError as error:  # The boxes in pixels still hold.
+            on_map, notes = None, (*scene.notes, f"{source.name} left off the map, as {error}")
+        for feature in on_map or []:
+            feature["properties"]["image"] = source.name
+        place = source.name, frame, scene.width, scene.height
+        result = Result(*place, *found, names, notes, on_map, drawing)
+        if self._data_set:
+            self._data_set.add(source, scene, result)
+        return result
 
-    def _fail(self, source: Source, error: Exception) -> None:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        self.failures.append(f"{source.path}: cannot make {source.drawing}: {cause}")
+    def _list(self, result: Result) -> None:
+        if self.listings:
+            self.listings[0].add(result.entries())
+            self.listings[1].add(result.features or [])
+
+    @contextlib.contextmanager
+    def _skipping(self, source: Source) -> Iterator[None]:
+        """A failure costs a folder only that file. A file that the caller named raises it."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            cause = str(error)
+            if isinstance(error, OSError):
+                cause = f"cannot make {name_drawing(source.name)}: {error.strerror or error}"
+            label = source.content if isinstance(source.content, Path) else source.name
+            cause = f"{label}: {cause.removeprefix(f'{label}: ')}"
+            if not source.from_folder:
+                raise UserError(cause) from error
+            self.skipped.append(cause)

@@ -5,17 +5,17 @@ import hashlib
 import itertools
 import json
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from detectors.errors import UserError
-from detectors.inference.predictor import Detections
+from detectors.inference.annotating import DATA_SET
+from detectors.inference.sources import Source, name_drawing
 from detectors.support.files import replacing
 
-LISTING = "predictions.json"
+LISTING, MAP = "predictions.json", "predictions.geojson"
 LEDGER = ".fracconv-written"
 
 
@@ -32,6 +32,34 @@ class OutputFolder:
 
     def is_ours(self, file: Path) -> bool:
         return os.path.isfile(file) and not file.is_symlink() and self._line(file) in self._written
+
+    def holds(self, path: Path, source: Path) -> bool:
+        """Whether a file in the folder `source` is the output of an earlier run."""
+        if not self.has_ledger:
+            return False
+        real, inside = Path(os.path.realpath(path)), Path(os.path.realpath(self.path))
+        # Drawings are fair input for one who names their own subfolder as the source.
+        if inside in Path(os.path.realpath(source)).parents or inside not in real.parents:
+            return False
+        return inside / DATA_SET in real.parents or self.is_ours(
+            self.path / real.relative_to(inside)
+        )
+
+    def check_run(self, sources: Sequence[Source], draw: bool) -> None:
+        """Refuses the whole run if any of its outputs would replace a file that is not ours."""
+        drawings = [name_drawing(one.name) for one in sources]
+        if twice := [name for name, count in Counter(drawings).items() if count > 1]:
+            raise UserError(f"two sources would both be written as {twice[0]}")
+        outputs = (self.path / name for name in [*(drawings if draw else []), LISTING, MAP])
+        taken = [path for path in outputs if os.path.lexists(path)]
+        files = (one.content for one in sources if taken and isinstance(one.content, Path))
+        inputs = {os.path.realpath(path) for path in files}
+        for path in taken:
+            if os.path.realpath(path) in inputs:
+                raise UserError(f"this would replace {path}, an input; choose another --out")
+            if path.name in (LISTING, MAP) and path.is_dir():
+                raise UserError(f"{path} is a folder; move it, or choose another --out")
+            self.check_free(path)
 
     def check_free(self, file: Path) -> None:
         # A folder in the way is never replaced: it only makes the write fail.
@@ -61,58 +89,63 @@ class OutputFolder:
 
 
 class Listing:
-    """predictions.json. Entries wait on disk, so a long video takes no more memory than a short."""
+    """A JSON list, an entry to a line. Entries wait on disk, so a long video takes no memory."""
 
-    def __init__(self, folder: OutputFolder, class_names: Sequence[str], spool: IO[bytes]) -> None:
-        self._folder, self._class_names, self._spool = folder, class_names, spool
+    def __init__(self, folder: OutputFolder, name: str, spool: IO[bytes]) -> None:
+        self._folder, self.path, self._spool = folder, folder.path / name, spool
         self._files: set[str] = set()
-        self.added = 0
+        self._end = 0  # Of the finished files' entries.
+        self.added: Counter[str] = Counter()  # Of pictures and detections in those files.
+        self._pending: Counter[str] = Counter()
         # Of earlier runs: the number of detections in each file.
-        self.kept: Counter[str] = Counter()
-        self.replaced: Counter[str] = Counter()
+        self._kept: Counter[str] = Counter()
+        self._replaced: Counter[str] = Counter()
 
-    @contextlib.contextmanager
-    def file(self, name: str) -> Iterator[None]:
-        """What is added in this block replaces the file's earlier entries, all or none."""
-        start, added = self._spool.tell(), self.added
-        try:
-            yield
-        except Exception:
-            self._spool.truncate(self._spool.seek(start))
-            self.added = added
-            raise
+    def add(self, entries: Sequence[dict[str, Any]]) -> None:
+        """One picture's."""
+        self._pending.update(picture=1, detection=len(entries))
+        self._spool.writelines(json.dumps(entry).encode() + b"\n" for entry in entries)
+
+    def finish_file(self, name: str) -> None:
+        """What was added since the last file takes the place of this one's earlier entries."""
         self._files.add(name)
+        self._end, self.added = self._spool.tell(), self._pending.copy()
 
-    def add(self, found: Detections, **place: Any) -> None:
-        for box, score, label in zip(*(part.tolist() for part in found), strict=True):
-            facts = {"label": self._class_names[label], "score": round(score, 6)}
-            entry = place | facts | {"box": [round(side, 2) for side in box]}
-            self._spool.write(json.dumps(entry).encode() + b"\n")
-        self.added += len(found.boxes)
+    def drop_unfinished(self) -> None:
+        self._spool.truncate(self._spool.seek(self._end))
+        self._pending = self.added.copy()
 
-    def save(self) -> None:
-        path = self._folder.path / LISTING
-        self._folder.check_free(path)
+    def save(self, head: bytes = b"[", tail: bytes = b"]") -> None:
+        self._folder.check_free(self.path)
         self._spool.seek(0)
-        with self._folder.writing(path, durable=True) as temporary, temporary.open("wb") as file:
-            file.write(b"[")
-            for index, entry in enumerate(itertools.chain(self._earlier(path), self._spool)):
+        with self._folder.writing(self.path, True) as temporary, temporary.open("wb") as file:
+            file.write(head)
+            for index, entry in enumerate(itertools.chain(self._earlier(), self._spool)):
                 file.write((b",\n" if index else b"\n") + entry.rstrip(b",\n"))
-            file.write(b"\n]\n")
+            file.write(b"\n" + tail + b"\n")
 
-    def _earlier(self, path: Path) -> Iterable[bytes]:
-        if not path.exists():
+    def notes(self) -> list[str]:
+        wordings = [
+            ("Kept {} in {} from earlier runs.", self._kept),
+            ("Replaced an earlier run's {} in {} with the new results.", self._replaced),
+        ]
+        return [
+            text.format(count(files.total(), "detection"), count(len(files), "file"))
+            for text, files in wordings
+            if files
+        ]
+
+    def _earlier(self) -> Iterable[bytes]:
+        if not self.path.exists():
             return
-        with path.open("rb") as file:  # It is ours, so it has an entry to a line.
-            for entry in (line for line in file if line.startswith(b"{")):
-                name = json.loads(entry.rstrip(b",\n"))["image"]
-                (self.replaced if name in self._files else self.kept)[name] += 1
+        with self.path.open("rb") as file:
+            for line in filter(lambda line: line.startswith(b"{"), itertools.islice(file, 1, None)):
+                entry = json.loads(line.rstrip(b",\n"))
+                name = entry.get("properties", entry)["image"]
+                (self._replaced if name in self._files else self._kept)[name] += 1
                 if name not in self._files:
-                    yield entry
+                    yield line
 
 
-@contextlib.contextmanager
-def open_listing(folder: OutputFolder, class_names: Sequence[str]) -> Iterator[Listing]:
-    with tempfile.TemporaryFile(dir=folder.path) as spool:
-        yield (listing := Listing(folder, class_names, spool))
-        listing.save()
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -61,6 +61,8 @@ class VideoReader:
             count, last_stamp = count + 1, stamp
             pixels = converter.reformat(frame, format="rgb24").to_ndarray()
             yield Frame(turn_upright(pixels, _orientation(frame)), time)
+        if not count:
+            raise UserError("no frame could be decoded")
         stated_seconds = (self._container.duration or 0) / av.time_base
         if count < self.stated_frames - 2:
             self.damage = f"it states {self.stated_frames} frames, but {count} could be decoded"
@@ -145,5 +147,4 @@ def write_video(path: Path, source: VideoReader) -> Iterator[VideoWriter]:
         av.open(file, "w", "mp4") as container,
     ):
         yield (writer := VideoWriter(container, source))
-        if writer.count:
-            writer.finish()
+        writer.finish()

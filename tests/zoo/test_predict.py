@@ -14,12 +14,11 @@ import pytest
 import torch
 from PIL import Image
 
-from detectors.cli import predict
 from detectors.data.demo import demo_folder
 from detectors.data.images import Rendering
-from detectors.inference import video
-from detectors.inference.job import name_drawing
+from detectors.inference import pipeline, video
 from detectors.inference.output import Listing
+from detectors.inference.sources import name_drawing
 from detectors.models.detector import Detector
 from detectors.support.files import locked
 from tests.zoo.support import run, write
@@ -44,7 +43,7 @@ class RedFinder(Detector):
 def model(monkeypatch, tmp_path):
     model = RedFinder(2)
     model.class_names, model.image_size = ["other", NAME], 128
-    monkeypatch.setattr(predict, "load", lambda _: model)
+    monkeypatch.setattr(pipeline, "open_model", lambda *_: model)
     monkeypatch.chdir(tmp_path)
     return model
 
@@ -143,7 +142,7 @@ def test_the_checkpoints_bands_and_stretch_hold_until_a_flag_overrides_them(mode
     cv2.imwrite("a.png", scene(128, 64, BOX).astype("u2") * 4)  # OpenCV reads it as BGR.
     model.rendering = Rendering((0, 1000), (3, 2, 1))
     assert (find("a.png"), listed("box")) == (None, [(BOX,)])
-    assert "1 image: stretched to 8 bits" in capsys.readouterr().err
+    assert "1 picture: stretched to 8 bits" in capsys.readouterr().err
     for flag in ("--stretch=0:9000", "--bands=1,2,3"):
         assert (find("a.png", flag), listed("box")) == (None, [])
 

@@ -108,14 +108,14 @@ class TwoStageDetector(Detector):
         return found
 
     def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """For one image. Each region gives the box of its likeliest class."""
+        """For one image. A region has a box for each class, which scores 0 for the others."""
         heads, (maps, proposals, sizes, _) = self.roi_heads, self._propose(images)
         pooled = heads.box_roi_pool(maps, proposals, sizes)
         logits, deltas = heads.box_predictor(heads.box_head(pooled))
-        scores = logits.softmax(1)[:, 1:]
-        boxes = heads.box_coder.decode_single(deltas, proposals[0])
-        best = (scores.argmax(1, keepdim=True) + 1) * 4 + torch.arange(4, device=images.device)
-        return boxes.gather(1, best)[None], scores[None]
+        boxes = heads.box_coder.decode_single(deltas, proposals[0])[:, 4:].reshape(1, -1, 4)
+        own_class = torch.eye(self.num_classes, device=images.device)
+        scores = logits.softmax(1)[:, 1:, None] * own_class
+        return clip_boxes_to_image(boxes, sizes[0]), scores.reshape(1, -1, self.num_classes)
 
     def with_own_class_outputs(self, state: State) -> State:
         return state | {k: own for k, own in self.state_dict().items() if ".box_predictor." in k}

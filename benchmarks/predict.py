@@ -1,0 +1,146 @@
+"""predict beside Ultralytics' YOLO11n: `python -m benchmarks.predict WEIGHTS FOLDER`.
+
+Both read the files, find objects, draw them and write the drawings. The folder's pictures must
+have one size. The videos are made from them.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import av
+import cv2
+import numpy as np
+import torch
+from torch import nn
+
+import detectors
+from benchmarks.harness import OURS
+from benchmarks.offline import import_ultralytics
+from benchmarks.records import keep
+
+SIZE = 320
+# Takes a source and a folder for drawings, or None. Gives the number of boxes in each picture.
+Run = Callable[[Any, Path | None], list[int]]
+
+
+def write_video(path: Path, pictures: list[np.ndarray], width: int, height: int) -> Path:
+    """H.264, in which each picture drifts sideways for five frames."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 25, {"preset": "veryfast"})
+        stream.width, stream.height = width, height
+        for picture in pictures:
+            for shift in range(5):
+                pixels: Any = np.roll(cv2.resize(picture, (width, height)), shift * width // 320, 1)
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def peers(pictures: list[np.ndarray], classes: int, boxes: int, folder: Path) -> dict[str, Run]:
+    """YOLO11n in each runtime. Its weights are random, and its threshold leaves `boxes` boxes."""
+    ultralytics = import_ultralytics()
+    torch.manual_seed(0)
+    network = ultralytics.nn.tasks.DetectionModel("yolo11n.yaml", nc=classes, verbose=False)
+    height, width = (round(s * SIZE / max(pictures[0].shape)) for s in pictures[0].shape[:2])
+    shape = [-(-side // 32) * 32 for side in (height, width)]
+    # Statistics of real activations, or these would fade to nothing and all scores be equal.
+    for norm in network.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = 1.0
+    images = np.stack([cv2.resize(one, shape[::-1]) for one in pictures[:32]])
+    with torch.no_grad():
+        network.train()(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
+    torch.save({"model": network.eval(), "train_args": {}}, weights := folder / "yolo11n.pt")
+    model = ultralytics.YOLO(weights)
+    found = model([one[..., ::-1].copy() for one in pictures], imgsz=SIZE, conf=1e-4, max_det=50)
+    threshold = float(torch.cat([one.boxes.conf for one in found]).topk(boxes).values[-1])
+
+    def run(model: Any, batch: int, source: Any, out: Path | None) -> list[int]:
+        flags = {"imgsz": shape, "conf": threshold, "batch": batch, "save": bool(out)}
+        cv2.setNumThreads(0)  # As it sets for itself.
+        results = model(source, stream=True, save_dir=out or folder, verbose=False, **flags)
+        return [len(one.boxes) for one in results]
+
+    runs: dict[str, Run] = {"torch": partial(run, model, 1)}
+    runs["torch, batch 8"] = partial(run, ultralytics.YOLO(weights), 8)
+    for name, kind in (("ONNX Runtime", "onnx"), ("OpenVINO", "openvino")):
+        if importlib.util.find_spec(kind):
+            path = ultralytics.YOLO(weights).export(format=kind, imgsz=shape, simplify=False)
+            runs[name] = partial(run, ultralytics.YOLO(path, task="detect"), 1)
+    return runs
+
+
+def measure(runs: dict[str, Run], sources: list[Any], draw: bool, rounds: int) -> dict[str, Any]:
+    """The contenders take turns, so that the machine's changes of pace fall on all of them."""
+    rates: dict[str, list[float]] = {name: [] for name in runs}
+    boxes, pictures = {}, set()
+    for _ in range(rounds):
+        for name, run in runs.items():
+            with tempfile.TemporaryDirectory() if draw else contextlib.nullcontext() as out:
+                began = time.perf_counter()
+                counts = [n for one in sources for n in run(one, Path(out) if out else None)]
+                rates[name].append(len(counts) / (time.perf_counter() - began))
+                if out and not any(Path(out).rglob("[!.p]*.*")):
+                    raise SystemExit(f"{name} wrote no drawings")
+            boxes[name] = statistics.mean(counts)
+            pictures.add(len(counts))
+    if len(pictures) > 1:
+        raise SystemExit(f"the contenders saw different numbers of pictures: {pictures}")
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    return {"pictures": pictures.pop(), "per_second": medians, "boxes": boxes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("weights")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keep", metavar="NAME", help="save as benchmarks/results/NAME.json")
+    arguments = parser.parse_args()
+    pictures = [detectors.read_image(path) for path in sorted(arguments.folder.iterdir())]
+    (height, width), threads = pictures[0].shape[:2], torch.get_num_threads()
+    pipeline = detectors.Pipeline(arguments.weights, image_size=SIZE, device="cpu")
+
+    def ours(source: Any, out: Path | None) -> list[int]:
+        cv2.setNumThreads(-1)  # OpenCV's default.
+        return [len(one.boxes) for one in pipeline.stream(source, out)]
+
+    # One picture a call stays in torch, which so checks the route that long jobs take.
+    model = detectors.load(arguments.weights)
+    for picture, result in zip(pictures[:8], pipeline(pictures[:8]), strict=True):
+        (expected,) = detectors.predict(model, picture, image_size=SIZE, device="cpu")
+        np.testing.assert_allclose(result.boxes, expected.boxes, atol=0.01)
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, some = Path(temporary), pictures[:: max(len(pictures) // 48, 1)]
+        rivals = peers(some, len(pipeline.class_names), sum(ours(some, None)), folder)
+        runs = {OURS: ours} | rivals
+        small = write_video(folder / "small.mp4", some, width, height)
+        large = write_video(folder / "large.mp4", some[::4], 1920, 1080)
+        measure(runs, some[:4], draw=True, rounds=1)
+        torch.set_num_threads(threads)  # Ultralytics leaves a core idle as it sets up a model.
+        cases = {
+            f"A folder of {width} x {height} JPEGs": ([arguments.folder], True),
+            f"A {width} x {height} video": ([small], True),
+            "A 1920 x 1080 video": ([large], True),
+            "One array a call, not drawn": (some, False),
+        }
+        figures = {}
+        for case, (sources, draw) in cases.items():
+            figures[case] = measure(runs, sources, draw, arguments.rounds)
+            rates, boxes = figures[case]["per_second"], figures[case]["boxes"]
+            print(case, *(f"  {k}: {rates[k]:.0f}/s, {boxes[k]:.1f} boxes" for k in runs), sep="\n")
+    if arguments.keep:
+        keep(arguments.keep, {"model": model.name, "cases": figures}, seed=0)
+
+
+if __name__ == "__main__":
+    main()

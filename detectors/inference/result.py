@@ -1,0 +1,80 @@
+"""What was found in one picture, as data and as a drawing."""
+
+import colorsys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from detectors.data.scenes import Scene
+from detectors.inference.finder import Finder
+from detectors.inference.predictor import Detections
+
+_FONT = cv2.FONT_HERSHEY_SIMPLEX
+
+
+@dataclass(eq=False)
+class Result:
+    """The detections of one picture or frame, best first."""
+
+    image: str  # The file's path within the source.
+    frame: int | None  # Counted from 0, in a video.
+    width: int
+    height: int
+    boxes: np.ndarray  # (n, 4): x1, y1, x2, y2 in the upright picture's own pixels.
+    scores: np.ndarray
+    labels: np.ndarray  # Indices into the model's classes.
+    names: list[str]  # Each box's class.
+    notes: tuple[str, ...]  # What was converted or left out as the picture was read.
+    features: list[dict[str, Any]] | None = field(repr=False)  # GeoJSON, if it is georeferenced.
+    _drawing: Callable[[], np.ndarray] = field(repr=False)
+
+    def draw(self) -> Image.Image:
+        """The picture with its boxes. A huge scene gives an overview."""
+        return Image.fromarray(self._drawing())
+
+    def entries(self) -> list[dict[str, Any]]:
+        """The detections as predictions.json lists them."""
+        place = {"image": self.image} | ({} if self.frame is None else {"frame": self.frame})
+        columns = self.names, self.scores.tolist(), self.boxes.round(2).tolist()
+        return [
+            place | {"label": name, "score": round(score, 6), "box": box}
+            for name, score, box in zip(*columns, strict=True)
+        ]
+
+
+def draw(finder: Finder, heatmap: bool, found: Detections, scene: Scene) -> np.ndarray:
+    canvas = scene.overview().copy()
+    if heatmap:
+        colours = cv2.applyColorMap(finder.heat(scene), cv2.COLORMAP_TURBO)
+        cv2.addWeighted(canvas, 0.55, cv2.cvtColor(colours, cv2.COLOR_BGR2RGB), 0.45, 0, canvas)
+    boxes = found.boxes * canvas.shape[1] / scene.width
+    if canvas.shape[1] < scene.width:  # Or the line would hide what an overview shows of it.
+        boxes += [-4, -4, 4, 4]
+    _draw_boxes(canvas, found._replace(boxes=boxes), finder.predictor.model.class_names)
+    return canvas
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    # Steps of the golden ratio keep any number of hues apart.
+    return tuple(int(255 * c) for c in colorsys.hsv_to_rgb((0.14 + label * 0.618) % 1, 0.75, 1))
+
+
+def _draw_boxes(canvas: np.ndarray, found: Detections, class_names: Sequence[str]) -> None:
+    height, width = canvas.shape[:2]
+    line = min(max(max(height, width) // 600, 1), 3)
+    boxes = found.boxes.round().astype(int).tolist()
+    for (x1, y1, x2, y2), label in zip(boxes, found.labels.tolist(), strict=True):
+        cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), _colour(label), line)
+    # The best come last, on top.
+    for box, score, label in [*zip(boxes, found.scores, found.labels.tolist(), strict=True)][::-1]:
+        text, scale = f"{class_names[label]} {score:.2f}", 0.2 + 0.15 * line
+        (across, up), down = cv2.getTextSize(text, _FONT, scale, 1)
+        tall = up + down + 1
+        x = max(min(box[0], width - across), 0)
+        y = box[1] - tall if box[1] >= tall else min(box[3], height - tall)
+        cv2.rectangle(canvas, (x, y), (x + across, y + tall - 1), _colour(label), cv2.FILLED)
+        cv2.putText(canvas, text, (x, y + up), _FONT, scale, (0, 0, 0), 1, cv2.LINE_AA)
