@@ -1,9 +1,9 @@
 // Estimates of time, by which the CPU convolution picks its kernel, its plans and its threads.
 //
 // The unit is one vector multiply-add, and a backward pass counts one of its two matrix products.
-// The constants are for an AMD EPYC core with AVX-512. The factors and the costs of moving were
-// fitted to about 1,000 timed passes of random layers, and predict a time to within 15 to 45%. The
-// others are estimates from profiles.
+// The constants are for an AMD EPYC core with AVX-512. Those of the dense kernel and of torch's
+// were fitted to about 8,000 timed passes of random layers, and predict nine in ten of the dense
+// ones to within 25%. The others are good to about 45%.
 #pragma once
 
 #include "conv/conv.h"
@@ -24,37 +24,44 @@ double moving_cost(const ConvParams& params, double channels_last, double contig
 template <typename Real>
 double dense_cost(const ConvParams& params, const AxisPlan& y, const AxisPlan& x, bool in_pairs,
                   bool backward) {
-  constexpr double kBroadcast = 0.1;  // Loading one channel of a sample into all lanes.
-  constexpr double kInPairs = 0.58;   // Half the multiplications, and the rounding of the operands.
-  constexpr double kFindSlot = 16, kGatherVector = 8;
-  constexpr double kBlendingAxis = 0.25;  // The share that each adds to the cost of gathering.
-  constexpr double kWritePoint = 4, kWriteVector = 12;
-  // For each vector of packed weights. Backward they are mixed back as well, for one more product.
-  constexpr double kMixForward = 8, kMixBackward = 22, kReadTap = 10;
-  constexpr double kTilesPerMixing = 128;
+  constexpr double kMultiplyAdd = 0.95;
+  // For a vector of samples: stored whole, stored in pairs, and for each slope of the field.
+  constexpr double kGather = 13.5, kGatherPairs = 10, kSlope = 4.5;
+  constexpr double kLineVector = 4.5, kStartSlot = 57, kWriteVector = 14;
+  // For each vector of packed weights. Backward they are mixed back as well.
+  constexpr double kMixForward = 12.5, kMixBackward = 19.5, kReadTap = 23;
+  // Weights' sums that leave L2 slow the products, and padded groups are staged one at a time.
+  constexpr double kSecondCache = 1e6, kFromFarther = 0.12, kPaddedVector = 21;
 
   const int64_t inputs = params.weight.channels, outputs = params.weight.batch / params.groups;
   const double input_vectors = ceil_div(inputs, kLanes<Real>);
   const double output_vectors = ceil_div(outputs, kLanes<Real>);
-  const double tiles = double(params.input.batch) * y.tiles() * x.tiles();
+  const double rows = double(params.input.batch) * y.tiles(), tiles = rows * x.tiles();
   const double points = y.points() * x.points(), samples = points * y.slots() * x.slots();
   const double weights = backward ? outputs * input_vectors : inputs * output_vectors;
+  const double words = in_pairs ? weights / 2 : weights;
 
-  // For one sample. Only along x are the slots that fall off the map skipped: see TileBlock.
-  const double multiplying =
-      (weights + kBroadcast * inputs) * (in_pairs ? kInPairs : 1) * x.coverage();
-  const double gathering = (kFindSlot / std::sqrt(points) + kGatherVector * input_vectors) *
-                           (1 + kBlendingAxis * (y.interpolates + x.interpolates));
+  // For one sample. Only along x are most slots that fall off the map skipped: see TileBlock.
+  const bool leaves_cache = backward && samples * words * kVectorBytes > kSecondCache;
+  const double multiplying = words * (kMultiplyAdd * x.coverage() + leaves_cache * kFromFarther);
+  const int slopes = params.grad_field ? y.interpolates + x.interpolates : 0;
+  const double gathering = input_vectors * ((in_pairs ? kGatherPairs : kGather) + kSlope * slopes);
   const bool keeps_taps = y.mixing.is_identity() && x.mixing.is_identity();
-  const double mixing = keeps_taps ? 0
-                                   : (backward ? kMixBackward : kMixForward) * weights *
-                                         std::max(1.0, tiles / kTilesPerMixing);
-  const double writing = tiles * points * (kWritePoint + kWriteVector * output_vectors);
-  constexpr double kWaiting = 1.45;  // For memory, mostly.
-  return moving_cost<Real>(params, 4, 11) +
-         kWaiting * params.groups *
-             (samples * (tiles * (multiplying + gathering) + mixing) + writing +
-              kReadTap * params.weight.pixels() * weights);
+  const double mixing = keeps_taps ? 0 : (backward ? kMixBackward : kMixForward) * weights;
+
+  const double columns = double(x.tiles()) * (x.winograd ? kWinogradOutputs * x.slots() : x.stride);
+  const double lines =
+      rows * y.slots() *
+      (kLineVector * y.points() * columns * input_vectors + kStartSlot * x.slots());
+  const auto padding = [&](const Map& map, int64_t channels) {
+    const bool is_padded = params.groups > 1 && channels % kLanes<Real>;
+    return is_padded * kPaddedVector * map.batch * map.pixels() * ceil_div(channels, kLanes<Real>);
+  };
+  return moving_cost<Real>(params, 10, 21) +
+         params.groups * (samples * (tiles * (multiplying + gathering) + mixing) + lines +
+                          tiles * points * kWriteVector * output_vectors +
+                          kReadTap * params.weight.pixels() * weights +
+                          padding(params.input, inputs) + padding(params.output, outputs));
 }
 
 struct DirectCost {
@@ -77,7 +84,7 @@ DirectCost direct_cost(const ConvParams& params, const Plans& plans, const Map& 
   const int64_t sources_each = source.channels / params.groups;
   return {.rows = (multiplying + reading) * target.batch * sources_each *
                       ceil_div(target.channels, kLanes<Real>) +
-                  moving_cost<Real>(params, in_place ? 2 : 14, 21),
+                  moving_cost<Real>(params, in_place ? 5 : 20, 21),
           .weights = (backward ? kPackBackward : kPackForward) * weights};
 }
 
@@ -94,35 +101,39 @@ double thin_cost(const ConvParams& params, int64_t samples) {
 }
 
 // A call of torch's convolution costs this much before it starts.
-constexpr double kCallTorch = 300e3;
+constexpr double kCallTorch = 380e3;
 
 // A quick way to rule that route out.
 inline bool may_repay_torch(const ConvParams& params) {
   const bool has_kernels = kTarget == Target::avx512
                                ? params.input.dtype != DType::bfloat16 || kHasBfloat16
                                : kTarget == Target::avx2 && params.input.dtype != DType::bfloat16;
-  return has_kernels && double(params.output.size()) * params.weight.image_size() > 4 * kCallTorch;
+  return has_kernels && double(params.output.size()) * params.weight.image_size() > 3 * kCallTorch;
 }
 
 // One pass through torch, with these folded plans.
 inline double torch_cost(const ConvParams& params, const Plans& plans, bool backward) {
   constexpr int64_t lanes = kLanes<float>;
-  const Map &input = params.input, &output = params.output, &weight = params.weight;
-  const bool halves = input.dtype == DType::bfloat16, depthwise = params.is_depthwise();
+  const Map &output = params.output, &weight = params.weight;
+  const bool halves = params.input.dtype == DType::bfloat16, depthwise = params.is_depthwise();
   // Not measured: Intel's matrix units multiply bfloat16 many times as fast as vectors do.
   if (halves && has_matrix_units() && !depthwise) return 0;
   if (backward && (halves || depthwise)) return INFINITY;
 
-  const double vectors = depthwise ? ceil_div(weight.batch, lanes)
-                                   : input.channels * ceil_div(weight.batch / params.groups, lanes);
-  const double multiply_add = depthwise ? 2.1 : halves && has_fast_pairs() ? 0.66 : 1.22;
-  const double reordering = depthwise ? 150 : 35, folding = depthwise ? 400 : 110;
+  // oneDNN pads groups to whole vectors too, and is slow with them.
+  const int64_t inputs = params.groups > 1 ? round_up(weight.channels, lanes) : weight.channels;
+  const double vectors =
+      depthwise ? ceil_div(weight.batch, lanes)
+                : params.groups * inputs * ceil_div(weight.batch / params.groups, lanes);
+  const double multiply_add = depthwise ? 2.1 : halves && has_fast_pairs() ? 0.6 : 1.15;
+  const double reordering = depthwise ? 700 : backward ? 135 : 42, folding = 45;
   const double outputs = output.batch * output.pixels();
-  const double all = kCallTorch + moving_cost<float>(params, 9, 45) +
-                     plans.slots() * vectors *
-                         (multiply_add * outputs + reordering + (plans.keeps_taps() ? 0 : folding));
-  constexpr double kBackwardProduct = 2;  // Against a forward one. At stride 2 it can be far more.
-  return backward && params.grad_input.data ? kBackwardProduct * all : all;
+  const bool is_grouped = params.groups > 1 && !depthwise;
+  return kCallTorch +
+         (backward ? moving_cost<float>(params, 42, 80)
+                   : moving_cost<float>(params, is_grouped ? 17 : 6, 50)) +
+         plans.slots() * vectors *
+             (multiply_add * outputs + reordering + (plans.keeps_taps() ? 0 : folding));
 }
 
 // Fewer threads than torch has, if the work would not pay for waking them.

@@ -4,7 +4,6 @@
 
 #include "conv/cpu/costs.h"
 #include "conv/cpu/packed_weights.h"
-#include "conv/cpu/pairs.h"
 #include "conv/cpu/tiles.h"
 
 namespace fracconv::FRACCONV_ISA {
@@ -16,7 +15,7 @@ struct DenseChoice {
   double cost = INFINITY;  // Of one pass: see costs.h.
 
   DenseChoice(const ConvParams& params, bool backward, bool allow_winograd) {
-    constexpr int64_t kLeastToPair = 16;  // Channels. Fewer do not repay the rounding.
+    constexpr int64_t kLeastToPair = 8;  // Channels. Fewer do not repay the rounding.
     const bool can_pair =
         params.input.dtype == DType::bfloat16 && has_fast_pairs() &&
         std::min(params.weight.channels, params.weight.batch / params.groups) >= kLeastToPair;
@@ -26,8 +25,7 @@ struct DenseChoice {
     AxisPlan *best_y = &along_y[0], *best_x = &along_x[0];
     for (AxisPlan& y : along_y) {
       for (AxisPlan& x : along_x) {
-        // F(4, 3) on one axis doubles the error of rounding to bfloat16. More would be too much.
-        const bool pairs = can_pair && y.points() * x.points() <= kShortPoints;
+        const bool pairs = can_pair && y.points() * x.points() <= kMostPointsInPairs;
         if (const double estimate = dense_cost<Real>(params, y, x, pairs, backward);
             estimate < cost)
           cost = estimate, in_pairs = pairs, best_y = &y, best_x = &x;
@@ -57,6 +55,7 @@ class DensePass : protected DenseChoice<Real> {
         outputs(conv.weight.batch / conv.groups),
         padded_inputs(round_up(inputs, kLanes<Real>)),
         padded_outputs(round_up(outputs, kLanes<Real>)),
+        per_word(this->in_pairs ? 2 : 1),
         threads(threads_for(this->cost)),
         layout{.params = conv,
                .plans = plans,
@@ -87,13 +86,17 @@ class DensePass : protected DenseChoice<Real> {
            found.is_within(allowed_growth(params.input.dtype, this->in_pairs));
   }
 
-  int64_t max_depth() const { return this->in_pairs ? 2 * kMaxDepth : kMaxDepth; }
+  int64_t max_depth() const { return per_word * kMaxDepth; }
+  // The format of an operand that is summed over these.
+  Format summed_over(Format pairs) const { return this->in_pairs ? pairs : Format::whole; }
+  // Its depth is in words.
   void multiply(const Product<Real>& product) const {
-    this->in_pairs ? multiply_in_pairs(product) : FRACCONV_ISA::multiply(product);
+    this->in_pairs ? FRACCONV_ISA::multiply<Real, kCanPair<Real>>(product)
+                   : FRACCONV_ISA::multiply(product);
   }
 
-  Staged<Real> staged(const Map& map, int64_t per_group) const {
-    return Staged<Real>(map, per_group, images_at_once, threads);
+  Staged<Real> staged(const Map& map, int64_t per_group, bool sums = false) const {
+    return Staged<Real>(map, per_group, images_at_once, threads, sums);
   }
 
   // When threads take blocks of their own: by runs of groups, and by lanes of tiles.
@@ -107,9 +110,10 @@ class DensePass : protected DenseChoice<Real> {
   // the block should stay in cache. The bounds were set by hand.
   int64_t tiles_per_block() const {
     constexpr int64_t kLeastBytes = 512 << 10, kMostBytes = 1536 << 10, kSharedBytes = 8 << 20;
-    constexpr int64_t kLeastTiles = 4 * kRegisterRows, kMostTiles = 96;
+    constexpr int64_t kLeastTiles = 4 * kRegisterRows, kMostTiles = 384;
     const int64_t tile_bytes = sizeof(Real) * (shares_blocks ? params.groups : groups_at_once()) *
-                               (plans.samples() * padded_inputs + plans.points() * padded_outputs);
+                               (plans.samples() * padded_inputs / (layout.backward ? 1 : per_word) +
+                                plans.points() * padded_outputs);
     if (shares_blocks)
       return std::max(kLeastSharedTiles,
                       std::max(kSharedBytes, threads * kLeastBytes) / tile_bytes);
@@ -157,8 +161,7 @@ class DensePass : protected DenseChoice<Real> {
 
     Workspace(const DensePass& pass, const Block& block)
         : tiles(pass.plans, block.tiles),
-          steps(pass.plans, tiles, block.threads,
-                block.groups.count * std::max(pass.padded_inputs, pass.padded_outputs)),
+          steps(pass.plans, tiles, block.threads),
           samples(pass.plans.points(), block.tiles.count, pass.plans.slots(),
                   block.groups.count * pass.padded_inputs),
           products(pass.plans.points(), block.tiles.count, 1,
@@ -183,6 +186,7 @@ class DensePass : protected DenseChoice<Real> {
   const ConvParams& params;
   const int64_t inputs, outputs;                // Channels in a group.
   const int64_t padded_inputs, padded_outputs;  // The same, rounded up to whole vectors.
+  const int64_t per_word;                       // Of the operands of a product.
   const int64_t threads;
   const WeightLayout<Real> layout;
   int64_t images_at_once;
@@ -192,7 +196,9 @@ class DensePass : protected DenseChoice<Real> {
  private:
   static constexpr int64_t kLeastSharedTiles = 128;
 
-  int64_t packed_bytes() const { return layout.size(plans.samples()) * sizeof(Real); }
+  int64_t packed_bytes() const {
+    return layout.size(plans.samples()) * sizeof(Real) / (layout.backward ? 1 : per_word);
+  }
 
   // Narrow groups are gathered and written several at a time, since finding a tile's pixels would
   // otherwise cost as much as moving their few channels.

@@ -32,7 +32,7 @@ class DenseBackward : DensePass<Real> {
                    : this->lanes_for(tiles_at_once_).parts(1)),
         copies_(shares_blocks ? lanes_ : 1),
         writes_at_once_(copies_ == 1 && unpacks_once()),
-        weights_(layout, for_samples_ && !shares_blocks, threads),
+        weights_(layout, for_samples_ && !shares_blocks, this->in_pairs, threads),
         sums_(for_weights_ && !shares_blocks ? lanes_ * layout.size(plans.samples()) : 0),
         grad_taps_(conv.grad_weight.data && !writes_at_once_ ? copies_ * layout.size(taps()) : 0) {}
 
@@ -40,7 +40,7 @@ class DenseBackward : DensePass<Real> {
   bool run() {
     Staged<Real> input =
         this->staged(for_weights_ || params.grad_field ? params.input : Map{}, inputs);
-    Staged<Real> grad_input = this->staged(params.grad_input, inputs);
+    Staged<Real> grad_input = this->staged(params.grad_input, inputs, /*sums=*/true);
     Staged<Real> grad_output = this->staged(params.output, outputs);
     if (sums_.data()) clear(sums_.data(), lanes_ * layout.size(plans.samples()), threads);
     if (grad_taps_.data()) clear(grad_taps_.data(), copies_ * layout.size(taps()), threads);
@@ -60,16 +60,25 @@ class DenseBackward : DensePass<Real> {
           const int64_t group = block.groups.first;
           const Workspace work(*this, block);
           Gradients own;
-          work.steps.read_output_gradient(grad_output.images(group), work.products);
+          const auto read_grads = [&](Format pairs) {
+            work.steps.read_output_gradient(grad_output.images(group),
+                                            work.products.fresh(this->summed_over(pairs)));
+          };
           if (for_weights_) {
-            work.steps.gather(input.images(group), work.samples, /*by_panels=*/true);
+            read_grads(Format::tile_pairs);
+            work.steps.gather(input.images(group),
+                              work.samples.fresh(this->summed_over(Format::tile_pairs)),
+                              /*by_panels=*/true);
             own += multiply_for_weights(block, work);
           }
-          if (for_samples_) {
-            multiply_for_samples(block, work);
-            own += work.steps.scatter(work.samples, grad_input.images(group),
-                                      params.grad_field ? input.images(group) : Images<Real>{});
-          }
+          if (!for_samples_) return own;
+          if (this->in_pairs || !for_weights_) read_grads(Format::channel_pairs);
+          multiply_for_samples(block, work);
+          const auto grad_samples = work.samples.as(Format::whole);
+          if (params.grad_input.data)
+            own.of_input += work.steps.scatter(grad_samples, grad_input.images(group));
+          if (params.grad_field && (plans.y.interpolates || plans.x.interpolates))
+            own.field += work.steps.field_gradient(input.images(group), grad_samples);
           return own;
         });
       });
@@ -101,7 +110,7 @@ class DenseBackward : DensePass<Real> {
   Grid weight_grid(int64_t sharing, int64_t groups, int64_t tiles, int64_t most_lanes) const {
     return Grid(sharing, {groups * layout.group_panels},
                 {.total = outputs, .unit = kRegisterRows, .overhead = 6},
-                {.total = tiles, .overhead = 24, .most_parts = most_lanes});
+                {.total = tiles, .unit = this->per_word, .overhead = 24, .most_parts = most_lanes});
   }
 
   // The packed weights' gradient: added to the lane's sums, or in a shared block unpacked at once.
@@ -130,24 +139,30 @@ class DenseBackward : DensePass<Real> {
   void multiply_slice(const Block& block, const Workspace& work, Panel panel, IndexRange rows,
                       IndexRange tiles, Real* target) const {
     const int64_t group = panel.group - block.groups.first;
-    const auto samples = work.samples.from_channel(group * padded_inputs + panel.first_column);
-    const auto grads = work.products.from_channel(group * padded_outputs + rows.first);
+    const Format format = this->summed_over(Format::tile_pairs);
+    const auto samples =
+        work.samples.as(format).from(0, group * padded_inputs + panel.first_column);
+    const auto grads = work.products.as(format).from(0, group * padded_outputs + rows.first);
+    const int64_t per_word = this->per_word;
     for (int64_t i = 0; i < plans.y.samples(); ++i) {
       each_along_x(work, i, tiles, [&](int64_t point, int64_t slot, IndexRange on_map) {
+        // Where the range ends within a pair, the other tile's samples are zeros.
+        const int64_t depth =
+            on_map.count ? ceil_div(on_map.end(), per_word) - on_map.first / per_word : 0;
         // A product's depth is limited so that its samples stay in L1.
-        const int64_t most =
-            piece_size(std::max<int64_t>(on_map.count, 1), this->max_depth() * 4 / 3);
-        int64_t first = on_map.first;
+        const int64_t most = piece_size(std::max<int64_t>(depth, 1), kMaxDepth * 4 / 3);
+        int64_t done = 0;
         do {
+          const int64_t first = on_map.first + done * per_word;
           this->multiply(
               {.a = {.data = grads.at(first, point), .row_step = 1, .depth_step = grads.tile_pitch},
                .b = {.data = samples.at(first, point, slot), .depth_step = samples.tile_pitch},
                .c = {.data = target, .row_step = panel.width},
                .rows = rows.count,
                .width = panel.width,
-               .depth = std::min(most, on_map.end() - first),
-               .accumulate = !shares_blocks || first > on_map.first});
-        } while ((first += most) < on_map.end());
+               .depth = std::min(most, depth - done),
+               .accumulate = !shares_blocks || done > 0});
+        } while ((done += most) < depth);
         target += rows.count * panel.width;
       });
     }
@@ -157,21 +172,24 @@ class DenseBackward : DensePass<Real> {
   void multiply_for_samples(const Block& block, const Workspace& work) const {
     this->each_panel(block, plans.y.samples(), [&](Panel panel, IndexRange ys, IndexRange tiles) {
       const int64_t group = panel.group - block.groups.first;
-      const auto samples = work.samples.from_channel(group * padded_inputs + panel.first_column);
-      const auto grads = work.products.from_channel(group * padded_outputs);
+      const auto samples =
+          work.samples.as(Format::whole).from(0, group * padded_inputs + panel.first_column);
+      const auto grads = work.products.as(this->summed_over(Format::channel_pairs))
+                             .from(0, group * padded_outputs);
       weights_.each_row(panel, ys, [&](IndexRange rows, int64_t i, const Real* matrices) {
+        const int64_t depth = ceil_div(rows.count, this->per_word);
         each_along_x(work, i, tiles, [&](int64_t point, int64_t slot, IndexRange on_map) {
           const Real* weights = matrices;
-          matrices += rows.count * panel.width;
+          matrices += depth * panel.width;
           this->multiply(
-              {.a = {.data = grads.at(on_map.first, point) + rows.first,
+              {.a = {.data = grads.from(0, rows.first).at(on_map.first, point),
                      .row_step = grads.tile_pitch,
                      .depth_step = 1},
                .b = {.data = weights, .depth_step = panel.width},
                .c = {.data = samples.at(on_map.first, point, slot), .row_step = samples.tile_pitch},
                .rows = on_map.count,
                .width = panel.width,
-               .depth = rows.count,
+               .depth = depth,
                .accumulate = rows.first > 0,
                .next_b = matrices,
                .fetches_a = plans.uses_winograd()});

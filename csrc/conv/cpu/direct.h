@@ -278,8 +278,8 @@ class Direct {
   std::array<std::span<const std::byte>, 3> first_needed_by(int64_t image, IndexRange band,
                                                             const Job& job) const {
     constexpr int64_t kCachedBytes = 4 << 20;
-    if (!works_in_place() || pieces() > 1 || source_.size() * int64_t{sizeof(T)} < kCachedBytes)
-      return {};
+    const int64_t bytes = (source_.size() + (1 + backward_) * target_.size()) * sizeof(T);
+    if (!works_in_place() || pieces() > 1 || bytes < kCachedBytes * (backward_ ? 1 : 2)) return {};
     const auto rows_of = [&](const Map& map, int64_t top, int64_t end) {
       const IndexRange rows = overlap({0, map.data ? map.height : 0}, {top, end - top});
       return std::as_bytes(

@@ -111,11 +111,10 @@ __attribute__((noinline)) void multiply(const Product<Real>& product) {
     if (product.width <= (kVectors - 1) * kLanes<Real>)
       return multiply<Real, kPairs, kVectors - 1>(product);
   }
-  // The next B is fetched a little at each step. In pairs, it is not yet rounded to half its size.
+  // The next B is fetched a little at each step.
   constexpr int kLine = 64 / sizeof(Real);
   const int64_t steps = product.rows / kRegisterRows;
-  const int64_t next_size =
-      (kPairs ? 2 : 1) * product.slots * product.depth * kVectors * kLanes<Real>;
+  const int64_t next_size = product.slots * product.depth * kVectors * kLanes<Real>;
   const int64_t lines_each = product.next_b ? next_size / kLine / (steps + 1) : 0;
   const Real* next = product.next_b;
   int64_t step = 0;

@@ -6,6 +6,7 @@
 
 #include "conv/cpu/gemm.h"
 #include "conv/cpu/grid.h"
+#include "conv/cpu/pairs.h"
 #include "conv/cpu/weights.h"
 
 namespace fracconv::FRACCONV_ISA {
@@ -71,22 +72,26 @@ struct WeightLayout {
 
 // Either packs all the weights at once, or each slice just before its use. That is repeated for
 // every block, but never leaves the cache: Winograd's samples take up to seven times the taps'
-// room.
+// room. In pairs, a word holds two rows.
 template <typename Real>
 class PackedWeights {
   using Layout = WeightLayout<Real>;
 
  public:
-  PackedWeights(const Layout& layout, bool at_once, int64_t threads)
-      : layout_(layout), all_(at_once ? layout.size(layout.plans.samples()) : 0) {
+  PackedWeights(const Layout& layout, bool at_once, bool in_pairs, int64_t threads)
+      : layout_(layout),
+        per_word_(in_pairs ? 2 : 1),
+        has_pairs_(in_pairs && !layout.backward && layout.plans.keeps_taps() &&
+                   layout.params.weight.channels_last && layout.rows % 2 == 0),
+        words_(in_words(layout)),
+        all_(at_once ? words_.size(layout.plans.samples()) : 0) {
     if (!at_once) return;
-    Grid(threads, {layout.panels()}, {.total = layout.rows, .overhead = 4}).run([&](auto cell) {
+    const Grid grid(threads, {layout.panels()},
+                    {.total = layout.rows, .unit = per_word_, .overhead = 4});
+    grid.run([&](const Grid::Cell& cell) {
       for (int64_t index = cell[0].first; index < cell[0].end(); ++index) {
-        const auto panel = layout.panel(index);
         layout.each_slice(cell[1], [&](IndexRange whole, IndexRange rows) {
-          Real* first = &all_[layout.index(panel, whole, rows.first, layout.plans.samples())];
-          pack_weights<Real>(layout.plans, layout.params.weight, layout.slice(panel, rows),
-                             layout.sample_finder(first, whole.count * panel.width));
+          pack(layout.panel(index), whole, rows);
         });
       }
     });
@@ -106,23 +111,78 @@ class PackedWeights {
     const Scratch<Real> mixed(mixes ? plans.x.samples() * most_size : 0);
     layout_.each_slice({0, layout_.rows}, [&](IndexRange rows, IndexRange) {
       const WeightSlice slice = layout_.slice(panel, rows);
-      if (reads) slice.read(weight, taps.data());
-      Real* first =
-          reads ? taps.data() : &all_[layout_.index(panel, rows, rows.first, plans.samples())];
+      if (reads && has_pairs_) {
+        read_pairs(slice, taps.data());
+      } else if (reads) {
+        slice.read(weight, taps.data());
+      }
       for (int64_t i = along_y.first; i < along_y.end(); ++i) {
-        if (mixes) {
-          mix<Real>(plans.y.mixing, {i, 1}, plans.x.mixing, slice.matrix_size(),
-                    tap_finder(weight, slice, taps.data()),
-                    [&](int64_t, int64_t j) { return &mixed[j * slice.matrix_size()]; });
+        if (!reads) {
+          body(rows, i, packed(panel, rows, rows.first)(i, 0));
+          continue;
         }
-        body(rows, i,
-             mixes ? mixed.data() : layout_.sample_finder(first, slice.matrix_size())(i, 0));
+        const int64_t size = slice.matrix_size() / (has_pairs_ ? 2 : 1);
+        Real* matrices = mixes ? mixed.data() : layout_.sample_finder(taps.data(), size)(i, 0);
+        if (mixes) {
+          mix<Real>(plans.y.mixing, {i, 1}, plans.x.mixing, size,
+                    tap_finder(weight, slice, taps.data()),
+                    [&](int64_t, int64_t j) { return matrices + j * size; });
+        }
+        for (int64_t j = 0; per_word_ == 2 && !has_pairs_ && j < plans.x.samples(); ++j)
+          pair(slice, matrices + j * size, matrices + j * ceil_div(rows.count, 2) * panel.width);
+        body(rows, i, matrices);
       }
     });
   }
 
  private:
+  Layout in_words(Layout layout) const {
+    layout.rows = ceil_div(layout.rows, per_word_), layout.most_rows /= per_word_;
+    return layout;
+  }
+
+  // Gives the address of `row` in each sample's matrix of the slice `whole`.
+  auto packed(typename Layout::Panel panel, IndexRange whole, int64_t row) const {
+    const IndexRange words{whole.first / per_word_, ceil_div(whole.count, per_word_)};
+    return words_.sample_finder(
+        &all_[words_.index(panel, words, row / per_word_, layout_.plans.samples())],
+        words.count * panel.width);
+  }
+
+  static void pair(const WeightSlice& slice, const Real* source, Real* target) {
+    if constexpr (kCanPair<Real>) pair_rows(source, slice.rows, slice.pitch, target);
+  }
+
+  // As if each pair were a float32, which halves the transposing.
+  void read_pairs(WeightSlice slice, Real* taps) const {
+    Map words = layout_.params.weight;
+    words.dtype = DType::float32, words.channels /= 2;
+    slice.first /= 2, slice.rows /= 2, slice.column_stride /= 2;
+    slice.read(words, taps);
+  }
+
+  void pack(typename Layout::Panel panel, IndexRange whole, IndexRange rows) const {
+    const Plans& plans = layout_.plans;
+    const Map& weight = layout_.params.weight;
+    if (per_word_ == 1) {
+      return pack_weights<Real>(plans, weight, layout_.slice(panel, rows),
+                                packed(panel, whole, rows.first));
+    }
+    constexpr int64_t kRowsAtOnce = 16;  // They stay in cache until they are paired.
+    const Scratch<Real> unpaired(plans.samples() * kRowsAtOnce * panel.width);
+    each_piece(rows, kRowsAtOnce, [&](IndexRange some) {
+      const WeightSlice slice = layout_.slice(panel, some);
+      const auto source = sample_finder(plans, slice, unpaired.data());
+      const auto target = packed(panel, whole, some.first);
+      pack_weights<Real>(plans, weight, slice, source);
+      for (int64_t j = 0; j < plans.samples(); ++j) pair(slice, source(0, j), target(0, j));
+    });
+  }
+
   const Layout& layout_;
+  const int64_t per_word_;
+  const bool has_pairs_;  // Whether the weight itself holds the words that are needed.
+  const Layout words_;
   Scratch<Real> all_;
 };
 

@@ -1,6 +1,6 @@
-// The dense kernel works on channels-last float32 or float64 images whose channels fill whole
-// vectors. A tensor that is already so is used in place. Any other is staged: it passes through
-// such a copy, a few images at a time.
+// The dense kernel works on channels-last images whose channels fill whole vectors. A tensor that
+// is already so is used in place, unless it is float16, or bfloat16 that is to be added to. Any
+// other is staged: it passes through a float32 or float64 copy, a few images at a time.
 #pragma once
 
 #include <algorithm>
@@ -33,13 +33,21 @@ void copy_pixels(const Map& map, int64_t image, IndexRange pixels, IndexRange ch
   });
 }
 
-// Channels-last images.
+// Channels-last images of Real, or of bfloat16.
 template <typename Real>
 struct Images {
-  Real* data = nullptr;
+  void* data = nullptr;
   int64_t pitch = 0;  // From one pixel to the next.
+  bool halves = false;
 
-  Images from_channel(int64_t channel) const { return {data ? data + channel : nullptr, pitch}; }
+  // Calls `body(element)`.
+  template <typename Body>
+  FRACCONV_INLINE void with_element(Body body) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (halves) return body(BFloat16{});
+    }
+    body(Real{});
+  }
 };
 
 // Up to `capacity` images of a map, with each group's channels padded to whole vectors. For an
@@ -49,39 +57,42 @@ class Staged {
   static constexpr int64_t lanes = kLanes<Real>;
 
  public:
-  Staged(const Map& map, int64_t per_group, int64_t capacity, int64_t threads)
+  Staged(const Map& map, int64_t per_group, int64_t capacity, int64_t threads, bool sums)
       : map_(map),
         per_group_(per_group),
         padded_(round_up(per_group, lanes)),
         pitch_(map.channels / per_group * padded_),
         threads_(threads),
-        in_place_(!map.data || works_in_place(map, per_group)),
+        in_place_(!map.data || works_in_place(map, per_group, sums)),
         copy_(in_place_ ? 0 : capacity * map.pixels() * pitch_) {}
 
-  static bool works_in_place(const Map& map, int64_t channels_per_group) {
-    const bool full_precision = map.dtype == DType::float32 || map.dtype == DType::float64;
-    return full_precision && (map.channels_last || map.pixels() == 1) &&
-           channels_per_group % lanes == 0;
+  static bool works_in_place(const Map& map, int64_t channels_per_group, bool sums = false) {
+    return map.dtype != DType::float16 && !(sums && map.dtype == DType::bfloat16) &&
+           (map.channels_last || map.pixels() == 1) && channels_per_group % lanes == 0;
   }
 
   // Moves on to these images, leaving their contents undefined.
-  void select(IndexRange images) {
-    images_ = images;
-    data_ = copy_.data();
-    if (in_place_ && map_.data) data_ = map_.as<Real>() + map_.index(images.first, 0, 0);
-  }
+  void select(IndexRange images) { images_ = images; }
   void read(IndexRange images) {
     select(images);
     copy<true>();
   }
   void write_back() const { copy<false>(); }
+  // Only with `sums`.
   void clear() const {
-    if (data_) FRACCONV_ISA::clear(data_, images_.count * map_.pixels() * pitch_, threads_);
+    if (!map_.data) return;
+    FRACCONV_ISA::clear(static_cast<Real*>(images().data), images_.count * map_.pixels() * pitch_,
+                        threads_);
   }
 
   // The selected images, from this group on.
   Images<Real> images(int64_t group = 0) const {
-    return {.data = data_ ? data_ + group * padded_ : nullptr, .pitch = pitch_};
+    if (!in_place_) return {.data = &copy_[group * padded_], .pitch = pitch_};
+    Images<Real> found{.pitch = pitch_, .halves = map_.dtype == DType::bfloat16};
+    found.with_element([&]<typename T>(T) {
+      if (map_.data) found.data = map_.as<T>() + map_.index(images_.first, 0, 0) + group * padded_;
+    });
+    return found;
   }
 
  private:
@@ -102,7 +113,7 @@ class Staged {
           const IndexRange own = overlap({index * run, filled}, cell[1]);
           const int64_t channel = own.first - index * (run - filled);
           copy_pixels<kReads>(map_, image, {pixel, count}, {channel, own.count},
-                              data_ + next * pitch_ + own.first, pitch_);
+                              &copy_[next * pitch_ + own.first], pitch_);
         }
       }
     });
@@ -113,7 +124,6 @@ class Staged {
   bool in_place_;
   Scratch<Real> copy_;
   IndexRange images_{};
-  Real* data_ = nullptr;
 };
 
 }  // namespace fracconv::FRACCONV_ISA

@@ -80,7 +80,8 @@ class Thin {
         plans_{.y = plan_along(0), .x = plan_along(1)},
         slice_(whole_weight<Real>(params.weight)),
         depth_(plans_.slots() * params.input.channels),
-        in_place_(Staged<Real>::works_in_place(params.output, params.output.channels)),
+        in_place_(
+            Staged<Real>::works_in_place(params.output, params.output.channels, /*sums=*/true)),
         cost_(thin_cost<Real>(params, depth_)) {}
 
   double cost() const { return cost_; }

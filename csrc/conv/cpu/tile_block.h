@@ -1,134 +1,141 @@
 // The tiles that one thread takes through the dense kernel together.
 #pragma once
 
-#include "common/cpu/vector.h"
 #include "conv/cpu/indices.h"
 #include "conv/cpu/plan.h"
 
 namespace fracconv::FRACCONV_ISA {
 
-struct Tile {
-  int64_t image;
-  int y, x;  // Its first output.
+// Tiles of one row whose outputs follow each other at the plan's spacing.
+struct TileRun {
+  int64_t image, y, x;  // The first tile's first output.
+  int64_t count;
+  const int32_t* places;  // In the block's samples and products.
+  int64_t place_step;
 };
 
-// The block holds its tiles in order of x. So the tiles for which a wide tap falls off the left or
-// the right of the map are all at one end, and the matrix products can leave them out.
+// Of the `count` ranges [first + k advance, first + k advance + width), those that meet `target`.
+FRACCONV_INLINE IndexRange those_that_meet(IndexRange target, int64_t first, int64_t advance,
+                                           int64_t width, int64_t count) {
+  const auto before = [&](int64_t distance) {
+    return distance <= 0 ? 0
+                         : std::min(advance > 1 ? ceil_div(distance, advance) : distance, count);
+  };
+  const int64_t start = before(target.first - first - width + 1);
+  return {start, target.count > 0 ? before(target.end() - first) - start : 0};
+}
+
+// Tiles are numbered along x, then down y, then over the images, and mostly take their places in
+// that order. Where many reads fall off the sides of the map, they take them in order of x. Either
+// way, tiles for which a slot reads only zeros gather at the ends, and the products leave them out.
 class TileBlock {
  public:
-  // Tiles are numbered along x, then down y, then over the images.
   TileBlock(const Plans& plans, IndexRange numbers)
-      : plans_(plans), on_map_(plans.y.slots() + plans.x.slots()), tiles_(numbers.count) {
-    const int64_t across = plans_.x.tiles(), down = plans_.y.tiles();
-    // Adds a tile, and all the selected ones below it.
-    const auto add_column = [&](int64_t top) {
-      auto [image, y, x] = unravel(top, {/*images=*/0, down, across});
-      const int first_x = plans_.x.first_output(int(x));
-      for (int64_t number = top; number < numbers.end(); number += across) {
-        tiles_[size_++] = {.image = image, .y = plans_.y.first_output(int(y)), .x = first_x};
-        if (++y == down) y = 0, ++image;
-      }
-    };
-    // The selection may begin within a row. Its leftmost columns then begin in the next one.
-    const int64_t tops_end = numbers.first + std::min(across, numbers.count);
-    const int64_t next_row = std::min(round_up(numbers.first + 1, across), tops_end);
-    for (int64_t top = next_row; top < tops_end; ++top) add_column(top);
-    for (int64_t top = numbers.first; top < next_row; ++top) add_column(top);
-    find_on_map(plans_.y, &Tile::y, &on_map_[0]);
-    find_on_map(plans_.x, &Tile::x, &on_map_[plans.y.slots()]);
+      : plans_(plans),
+        numbers_(numbers),
+        across_(plans.x.tiles()),
+        on_map_(plans.y.slots() + plans.x.slots()),
+        places_(numbers.count) {
+    constexpr double kMostCoverage = 0.97;
+    std::fill_n(on_map_.data(), plans.y.slots() + plans.x.slots(), all());
+    plans.x.coverage() < kMostCoverage ? order_by_columns() : order_by_rows();
   }
 
-  const Tile* tiles() const { return tiles_.data(); }
-  IndexRange all() const { return {.first = 0, .count = size_}; }
+  IndexRange all() const { return {.first = 0, .count = numbers_.count}; }
 
-  // For the block's other tiles, this slot reads only the zeros outside the map.
+  // At the block's other places, a slot reads only the zeros outside the map.
+  IndexRange on_map_along_y(int64_t y_slot) const { return on_map_[y_slot]; }
   IndexRange on_map(int64_t y_slot, int64_t x_slot) const {
     return overlap(on_map_[y_slot], on_map_[plans_.y.slots() + x_slot]);
   }
 
-  // The input's row at the tile's first output, counted through all the images.
-  int64_t row_of(Tile tile) const { return tile.image * plans_.y.side + tile.y * plans_.y.stride; }
+  // Calls `body(run)` over some of the block's tiles, with at most `most` in a run.
+  template <typename Body>
+  FRACCONV_INLINE void each_run(IndexRange some, int64_t most, Body body) const {
+    const int64_t spacing = plans_.x.spacing;
+    for (int64_t next = some.first, count; next < some.end(); next += count) {
+      TileRun run = run_at(next);
+      const int64_t left = (numbers_.first + next) % across_;
+      count = std::min(across_ - left, some.end() - next);
+      for (int64_t shift = 0; shift < std::min(spacing, count); ++shift) {
+        const int64_t tiles = ceil_div(count - shift, spacing);
+        each_piece({0, tiles}, piece_size(tiles, most), [&](IndexRange piece) {
+          const int64_t skipped = shift + piece.first * spacing;
+          run.x = plans_.x.first_output(int(left + skipped));
+          run.count = piece.count, run.places = &places_[next + skipped];
+          body(run);
+        });
+      }
+    }
+  }
+
+  // The input's row at the run's first output, counted through all the images.
+  int64_t row_of(const TileRun& run) const {
+    return run.image * plans_.y.side + run.y * plans_.y.stride;
+  }
   // From the first tile's such row to the last's.
   IndexRange rows() const {
-    int64_t top = INT64_MAX, bottom = 0;
-    for (int64_t i = 0; i < size_; ++i)
-      top = std::min(top, row_of(tiles_[i])), bottom = std::max(bottom, row_of(tiles_[i]));
+    const int64_t top = row_of(run_at(0)), bottom = row_of(run_at(numbers_.count - 1));
     return {top, bottom - top + plans_.y.outputs_per_tile() * plans_.y.stride};
   }
 
  private:
-  void find_on_map(const AxisPlan& plan, int Tile::* position, IndexRange* found) const {
-    for (int slot = 0; slot < plan.slots(); ++slot) {
-      const auto is_outside = [&](int64_t tile) {
-        const int centre = tiles_[tile].*position * plan.stride;
-        const int* offset = plan.reads[slot].offset;
-        // As unsigned numbers, negative positions lie past the far side too.
-        return !plan.winograd && unsigned(centre + offset[0]) >= unsigned(plan.side) &&
-               unsigned(centre + offset[1]) >= unsigned(plan.side);
+  FRACCONV_INLINE TileRun run_at(int64_t tile) const {
+    const int64_t row = (numbers_.first + tile) / across_, down = plans_.y.tiles();
+    return {.image = row / down,
+            .y = plans_.y.first_output(int(row % down)),
+            .place_step = plans_.x.spacing};
+  }
+
+  // The tiles along an axis for which the slot reads any of the map.
+  static IndexRange reading(const AxisPlan& plan, int slot) {
+    if (plan.winograd) return {0, plan.tiles()};
+    const auto [low, high] = std::minmax(plan.reads[slot].offset[0], plan.reads[slot].offset[1]);
+    return those_that_meet({0, plan.side}, low, plan.stride, high - low + 1, plan.tiles());
+  }
+
+  void order_by_rows() {
+    for (int64_t tile = 0; tile < numbers_.count; ++tile) places_[tile] = int32_t(tile);
+    const int64_t image = plans_.tiles_per_image();
+    const int64_t first = numbers_.first / image * image - numbers_.first;
+    const int64_t last = (numbers_.end() - 1) / image * image - numbers_.first;
+    for (int slot = 0; slot < plans_.y.slots(); ++slot) {
+      const IndexRange rows = reading(plans_.y, slot);
+      const int64_t start = first + rows.first * across_, end = last + rows.end() * across_;
+      on_map_[slot] = overlap(all(), {start, end - start});
+    }
+  }
+
+  void order_by_columns() {
+    int32_t place = 0;
+    const auto add_columns = [&](int64_t first_top, int64_t end) {
+      for (int64_t top = first_top; top < end; ++top) {
+        for (int64_t tile = top; tile < numbers_.count; tile += across_) places_[tile] = place++;
+      }
+    };
+    // The block may begin within a row. Its leftmost columns then begin in the next one.
+    const int64_t tops = std::min(across_, numbers_.count);
+    const int64_t next_row = std::min(across_ - numbers_.first % across_, tops);
+    add_columns(next_row, tops), add_columns(0, next_row);
+
+    const auto places_before = [&](int64_t column) {
+      const auto below = [&](int64_t number) {
+        return number / across_ * column + std::min(number % across_, column);
       };
-      int64_t first = 0, end = size_;
-      while (first < end && is_outside(first)) ++first;
-      while (first < end && is_outside(end - 1)) --end;
-      found[slot] = {.first = first, .count = end - first};
+      return below(numbers_.end()) - below(numbers_.first);
+    };
+    for (int slot = 0; slot < plans_.x.slots(); ++slot) {
+      const IndexRange columns = reading(plans_.x, slot);
+      const int64_t start = places_before(columns.first);
+      on_map_[plans_.y.slots() + slot] = {start, places_before(columns.end()) - start};
     }
   }
 
   const Plans& plans_;
+  IndexRange numbers_;
+  int64_t across_;
   Scratch<IndexRange> on_map_;  // For each slot along y, and then for each along x.
-  Scratch<Tile> tiles_;
-  int64_t size_ = 0;
-};
-
-// A block's samples, as (point, tile, slot, channel). Its products are the same with one slot.
-template <typename Real>
-struct BlockValues {
-  Real* data;
-  int64_t point_pitch, tile_pitch;
-  int64_t channels;         // A whole number of vectors.
-  int64_t used = channels;  // By the step at hand.
-
-  FRACCONV_INLINE Real* at(int64_t tile, int64_t point, int64_t slot = 0) const {
-    return data + tile * tile_pitch + point * point_pitch + slot * channels;
-  }
-  // The same layout, starting at another slot or channel.
-  FRACCONV_INLINE BlockValues from_slot(int64_t slot) const {
-    return from_channel(slot * channels);
-  }
-  FRACCONV_INLINE BlockValues from_channel(int64_t channel) const {
-    BlockValues shifted = *this;
-    shifted.data += channel;
-    return shifted;
-  }
-  FRACCONV_INLINE BlockValues only(IndexRange some_channels) const {
-    BlockValues part = from_channel(some_channels.first);
-    part.used = some_channels.count;
-    return part;
-  }
-
-  // Sets `width` channels of a point to zero, in those of `tiles` that are not among `kept`.
-  void clear_outside(IndexRange tiles, IndexRange kept, int64_t point, int64_t width) const {
-    for (int64_t tile = tiles.first; tile < tiles.end(); ++tile) {
-      if (tile == kept.first) tile = kept.end();
-      for (int64_t c = 0; c < width && tile < tiles.end(); c += kLanes<Real>)
-        store(at(tile, point) + c, Vec<Real>(Real(0)));
-    }
-  }
-};
-
-template <typename Real>
-class ValueMemory : public BlockValues<Real> {
- public:
-  ValueMemory(int64_t points, int64_t tiles, int64_t slots, int64_t width)
-      : BlockValues<Real>{.data = nullptr,
-                          .point_pitch = odd_pitch<Real>(tiles * odd_pitch<Real>(slots * width)),
-                          .tile_pitch = odd_pitch<Real>(slots * width),
-                          .channels = width},
-        memory_(points * this->point_pitch) {
-    this->data = memory_.data();
-  }
-
- private:
-  Scratch<Real> memory_;
+  Scratch<int32_t> places_;
 };
 
 }  // namespace fracconv::FRACCONV_ISA

@@ -34,6 +34,18 @@ struct Blend {
   }
 };
 
+template <typename Real>
+struct Difference {
+  static constexpr int kIn = 2, kOut = 1;
+  static FRACCONV_INLINE std::array<Vec<Real>, 1> apply(const Vec<Real>* x) {
+    return {x[1] - x[0]};
+  }
+};
+
+// Of both axes together. F(4, 3) on one doubles the error of rounding to bfloat16, and more would
+// be too much.
+constexpr int kMostPointsInPairs = kShortPoints;
+
 // float64 is for checking results, which does not repay the time to compile F(4, 5) for it.
 template <typename Real>
 constexpr int kMostPoints = sizeof(Real) == 4 ? kLongPoints : kShortPoints;
@@ -149,26 +161,15 @@ struct Winograd {
   };
 };
 
-// Transforms the grid `in(row, column)` along y and then along x, and calls `out(row, column,
-// value)`. The grid is read one column after another, from the top.
-template <typename Real, typename AlongY, typename AlongX, typename In, typename Out>
-FRACCONV_INLINE void transform(const AlongY& along_y, const AlongX& along_x, In in, Out out) {
-  Vec<Real> between[AlongY::kOut][AlongX::kIn];
+// Calls `out(j, value)` with each result of transforming `in(0)`, `in(1)` and so on.
+template <typename Real, typename Along, typename In, typename Out>
+FRACCONV_INLINE void transform(const Along& along, In in, Out out) {
+  Vec<Real> values[Along::kIn];
 #pragma GCC unroll 8
-  for (int j = 0; j < AlongX::kIn; ++j) {
-    Vec<Real> column[AlongY::kIn];
+  for (int i = 0; i < Along::kIn; ++i) values[i] = in(i);
+  const auto results = along.apply(values);
 #pragma GCC unroll 8
-    for (int i = 0; i < AlongY::kIn; ++i) column[i] = in(i, j);
-    const auto results = along_y.apply(column);
-#pragma GCC unroll 8
-    for (int i = 0; i < AlongY::kOut; ++i) between[i][j] = results[i];
-  }
-#pragma GCC unroll 8
-  for (int i = 0; i < AlongY::kOut; ++i) {
-    const auto results = along_x.apply(between[i]);
-#pragma GCC unroll 8
-    for (int j = 0; j < AlongX::kOut; ++j) out(i, j, results[j]);
-  }
+  for (int j = 0; j < Along::kOut; ++j) out(j, results[j]);
 }
 
 }  // namespace fracconv::FRACCONV_ISA
