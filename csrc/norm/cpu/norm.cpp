@@ -22,14 +22,25 @@ struct Pair {
   Vec<Real> first, second;
 };
 
-template <typename Real>
+// To the precision that a map of T needs.
+template <typename T, typename Real>
 FRACCONV_INLINE Vec<Real> logistic(Vec<Real> z) {
+#ifdef __AVX512DQ__
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // A minimax fit of 2^r on [0, 1], and the reciprocal, are each within 1e-4.
+    const Vec<Real> power = z * Real(-kLog2E);
+    const Vec<Real> r = _mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const Vec<Real> fraction =
+        ((r * 0.07802452f + 0.22606716f) * r + 0.69583354f) * r + 0.99992522f;
+    return _mm512_rcp14_ps((Vec<Real>(_mm512_scalef_ps(fraction.raw, power.raw)) + 1.f).raw);
+  }
+#endif
   return Real(1) / (Real(1) + exp(smaller(-z, Vec<Real>(Real(80)))));
 }
 
-template <typename Real>
+template <typename T, typename Real>
 FRACCONV_INLINE Vec<Real> silu_slope(Vec<Real> z) {
-  const Vec<Real> gate = logistic(z);
+  const Vec<Real> gate = logistic<T>(z);
   return gate * (Real(1) + z * (Real(1) - gate));
 }
 
@@ -176,13 +187,20 @@ void run(const NormParams& params) {
   if (!dy) {
     return sweeps.write(params.result.as<T>(), [=](int64_t element, int64_t place, auto part) {
       const Vec<Real> z = normalise(element, place, part).second;
-      return z * logistic(z);
+      return z * logistic<T>(z);
     });
   }
 
+  // SiLU's slope waits in the result's place for the second sweep. It lies between -0.1 and 1.1,
+  // where float16 has three bits more than bfloat16.
+  using Slope = std::conditional_t<std::is_same_v<T, BFloat16>, Half, T>;
+  constexpr bool kKeepsSlopes =
+      !std::is_same_v<T, Half> && (sizeof(T) > 2 || kTarget != Target::baseline);
+  Slope* slopes = params.result.as<Slope>();
   const std::vector<double> pulls = sweeps.means([=](int64_t element, int64_t place, auto part) {
     const auto [centred, z] = normalise(element, place, part);
-    const Vec<Real> dz = load(dy + element, part) * silu_slope(z);
+    const Vec<Real> slope = silu_slope<T>(z), dz = load(dy + element, part) * slope;
+    if (kKeepsSlopes) store(slopes + element, slope, part);
     return Pair<Real>{dz, dz * centred};
   });
   const int64_t channels = params.input.channels, rows = params.input.size() / channels;
@@ -196,7 +214,8 @@ void run(const NormParams& params) {
   const Real *shift = shifts.data(), *tilt = tilts.data();
   sweeps.write(params.result.as<T>(), [=](int64_t element, int64_t place, auto part) {
     const auto [centred, z] = normalise(element, place, part);
-    const Vec<Real> dz = load(dy + element, part) * silu_slope(z);
+    const Vec<Real> dz =
+        load(dy + element, part) * (kKeepsSlopes ? load(slopes + element, part) : silu_slope<T>(z));
     return load(scale + place) * (dz - load(shift + place) - centred * load(tilt + place));
   });
 }
