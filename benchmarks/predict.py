@@ -47,8 +47,9 @@ def write_video(path: Path, pictures: list[np.ndarray], width: int, height: int)
 def peers(pictures: list[np.ndarray], classes: int, boxes: int, folder: Path) -> dict[str, Run]:
     """YOLO11n in each runtime. Its weights are random, and its threshold leaves `boxes` boxes."""
     ultralytics = import_ultralytics()
+    tasks = importlib.import_module("ultralytics.nn.tasks")
     torch.manual_seed(0)
-    network = ultralytics.nn.tasks.DetectionModel("yolo11n.yaml", nc=classes, verbose=False)
+    network = tasks.DetectionModel("yolo11n.yaml", nc=classes, verbose=False)
     height, width = (round(s * SIZE / max(pictures[0].shape)) for s in pictures[0].shape[:2])
     shape = [-(-side // 32) * 32 for side in (height, width)]
     # Statistics of real activations, or these would fade to nothing and all scores be equal.
@@ -73,7 +74,7 @@ def peers(pictures: list[np.ndarray], classes: int, boxes: int, folder: Path) ->
     runs["torch, batch 8"] = partial(run, ultralytics.YOLO(weights), 8)
     for name, kind in (("ONNX Runtime", "onnx"), ("OpenVINO", "openvino")):
         if importlib.util.find_spec(kind):
-            path = ultralytics.YOLO(weights).export(format=kind, imgsz=shape, simplify=False)
+            path = ultralytics.YOLO(weights).export(format=kind, imgsz=shape)
             runs[name] = partial(run, ultralytics.YOLO(path, task="detect"), 1)
     return runs
 
