@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from detectors.data.record import Dataset, Report, Sample
 from detectors.errors import UserError
 
 T = TypeVar("T")
+HoldOut = Callable[[Sequence[Sample]], list[bool]]
 SPLITS = ("train", "val", "test")
 # Images that the data gives to no one split: a trainval list, or files without a split's name.
 ALL = "all"
@@ -41,6 +42,36 @@ def split_of_json(path: Path, root: Path) -> str:
         return stated.pop() if len(stated) == 1 else ALL
     folders = [root.name, *path.relative_to(root).parts[:-1]]
     return next(filter(None, map(split_called, folders[::-1])), ALL)
+
+
+def split_of_folders(folders: Iterable[Sequence[str]]) -> str | None:
+    """By the first folder that has a split's name as its only word, numbers aside."""
+    names = ([word for word in words if not word.isdigit()] for words in folders)
+    return next((name[0] for name in names if len(name) == 1 and name[0] in SPLITS), None)
+
+
+def group_images(
+    images: Sequence[Path],
+    listed: Mapping[str, Sequence[Path]],
+    split_of: Callable[[Path], str | None],
+    labelled: Collection[Path],
+    report: Report,
+) -> dict[str, list[Path]]:
+    """By the split lists, and for a split that has none, by the folders' names."""
+    groups = defaultdict(list, {split: list(group) for split, group in listed.items()})
+    taken, left_out = {image for group in groups.values() for image in group}, 0
+    for image in (image for image in images if image not in taken):
+        split = split_of(image)
+        if listed and (not split or split in listed or image not in labelled):
+            left_out += 1
+        else:
+            groups[split or ALL].append(image)
+    if left_out:
+        report.notes.append(f"Left out {left_out} images that no split lists.")
+    if not listed and ALL in groups and "train" in groups:
+        report.notes.append(f"{len(groups[ALL])} images outside the splits' folders join train.")
+        groups["train"] += groups.pop(ALL)
+    return groups
 
 
 def stated_splits(
@@ -85,9 +116,7 @@ def held_out_by_seed(samples: Sequence[Sample]) -> list[bool]:
     return list(held)
 
 
-def with_validation(
-    dataset: Dataset, hold_out: Callable[[Sequence[Sample]], list[bool]] = held_out_by_hash
-) -> Dataset:
+def with_validation(dataset: Dataset, hold_out: HoldOut = held_out_by_hash) -> Dataset:
     """As `train` sees the data: a lone split, or a train split without a val, gives up a tenth."""
     splits = dataset.splits
     if len(splits) > 1 and ("val" in splits or "train" not in splits):
@@ -104,9 +133,7 @@ def with_validation(
     )
 
 
-def for_training(
-    dataset: Dataset, hold_out: Callable[[Sequence[Sample]], list[bool]] = held_out_by_hash
-) -> Dataset:
+def for_training(dataset: Dataset, hold_out: HoldOut = held_out_by_hash) -> Dataset:
     dataset = with_validation(dataset, hold_out)
     if len(dataset.splits) == 1:
         raise UserError("training needs two images with boxes, one of them to validate on")
@@ -162,13 +189,13 @@ def twins(dataset: Dataset) -> list[list[tuple[str, Sample]]]:
 
 def twin_notes(dataset: Dataset) -> list[str]:
     groups = twins(dataset)
-    named = [
-        "  " + " = ".join(f"{one.path.name} ({name})" for name, one in group[:_TWINS_NAMED])
-        for group in groups[:_TWINS_NAMED]
-    ]
-    more = [f"  and {len(groups) - len(named)} more, which inspect --json lists"]
     heading = f"{len(groups)} images are identical in different splits, which flatters the scores:"
-    notes = [heading, *named, *(more if len(groups) > len(named) else [])] if groups else []
+    notes = [heading] if groups else []
+    for group in groups[:_TWINS_NAMED]:
+        names = (f"{one.path.name} ({split})" for split, one in group[:_TWINS_NAMED])
+        notes.append("  " + " = ".join(names))
+    if len(groups) > _TWINS_NAMED:
+        notes.append(f"  and {len(groups) - _TWINS_NAMED} more, which inspect --json lists")
     for name, samples in dataset.splits.items():
         if copies := len(samples) - len({one.digest for one in samples}):
             notes.append(f"{copies} images of the {name} split are copies of others in it.")

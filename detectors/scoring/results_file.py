@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
-from detectors.data.labels.annotations import clean_name, number
 from detectors.data.labels.coco import coco_id, parse_json
+from detectors.data.labels.text import clean_name, number
 from detectors.data.record import Sample
 from detectors.errors import UserError
 from detectors.inference.predictor import Detections

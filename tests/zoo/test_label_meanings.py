@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from detectors import read_image
-from detectors.data.labels.annotations import around_rotated
-from detectors.data.record import Kind, Report
+from detectors.data.labels.annotations import Annotation
+from detectors.data.record import Kind
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
 from tests.zoo.support import (
@@ -197,9 +197,8 @@ def test_the_box_around_a_rotated_one_touches_its_corners(angle, width, height):
         [complex(x, y) for x in (-width, width) for y in (-height, height)]
     )
     expected = [turned.real.min(), turned.imag.min(), turned.real.max(), turned.imag.max()]
-    assert around_rotated((-width, -height, width, height), angle, Report()) == pytest.approx(
-        expected
-    )
+    found = Annotation(None, None).around_rotated((-width, -height, width, height), angle)
+    assert found == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("kind", ["voc", "coco"])
@@ -275,3 +274,19 @@ def test_the_coco_export_holds_what_was_read_and_reads_back(tmp_path):
     write(out / "val.json", "{}")
     assert "val.json exists and is not from inspect" in run("inspect", root, "--coco", out)
     assert (out / "val.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("item", "changed"),
+    [
+        ("<object><deleted>1</deleted></object>", True),
+        (f"<object><name>s</name>{BNDBOX}</object>", True),
+        (f"<object><name>s</name>{BNDBOX.replace('60', '600')}</object>", False),
+    ],
+    ids=["deleted", "repeated", "clipped"],
+)
+def test_the_report_knows_which_repairs_the_release_did_not_make(tmp_path, item, changed):
+    xml = f"<annotation><object><name>s</name>{BNDBOX}</object>{item}</annotation>"
+    write(write_voc(tmp_path, ONE_SHIP) / "Annotations/a.xml", xml)
+    report = open_dataset(tmp_path).report
+    assert (len(report.counts()), report.changed_since_release()) == (1, changed)

@@ -134,3 +134,28 @@ def test_namesakes_are_not_compared_one_by_one(monkeypatch, image, source, name)
     assert len(fits) == 300
     with pytest.raises(UserError, match="have one name"):
         finding.ImageIndex(root, images).find_all([finding.Wanted(root / "a.txt", "a")], Report())
+
+
+def test_masks_in_split_folders_are_not_the_images_that_coco_names(tmp_path):
+    lay_out(tmp_path, "images/{name}.jpg", "masks/{split}/{name}.png", "{split}.json")
+    splits = open_dataset(tmp_path).splits.values()
+    assert {one.path.parent.name for split in splits for one in split} == {"images"}
+    (tmp_path / "images/b.jpg").unlink()
+    with pytest.raises(UserError, match=r"b\.jpg is missing from its folder"):
+        open_dataset(tmp_path)
+
+
+def test_a_listed_image_that_is_missing_does_not_become_its_mask(tmp_path):
+    patterns = "images/{name}.jpg", "labels/{name}.txt", "masks/{name}.png", "{split}.txt"
+    config = {"data.yaml": "train: train.txt\nval: val.txt\nnc: 2"}
+    lay_out(tmp_path, *patterns, files=config, line="./images/{name}.jpg")
+    (tmp_path / "images/b.jpg").unlink()
+    with pytest.raises(UserError, match=r"b\.jpg is missing from its folder"):
+        open_dataset(tmp_path)
+
+
+def test_labels_whose_whole_folder_of_images_is_missing_are_counted(tmp_path):
+    shutil.rmtree(
+        lay_out(tmp_path, "{split}/images/{name}.jpg", "{split}/labels/{name}.txt") / "val/images"
+    )
+    assert "Left out 1 label files that have no image." in open_dataset(tmp_path).report.notes

@@ -9,19 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detectors.data.labels.annotations import (
-    Annotation,
-    Box,
-    Corners,
-    Labels,
-    around_polygon,
-    class_name,
-    clean_name,
-    not_utf_8,
-    number,
-    with_attributes,
-)
+from detectors.data.labels.annotations import Annotation, Box, Corners, Groups, Labels, distinct
 from detectors.data.labels.finding import ImageIndex, Wanted
+from detectors.data.labels.text import class_name, clean_name, not_utf_8, number
 from detectors.data.record import CocoIds, Report
 from detectors.data.splits import ALL, split_of_json
 from detectors.errors import UserError
@@ -38,7 +28,7 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
     root = folder.parent if folder.name.lower() == "annotations" else folder
     files = [path for path in files if not path.name.startswith(_OTHER_TASKS)] or files
     splits = {path: split_of_json(path, root) for path in files}
-    groups: dict[str, list[Annotation]] = defaultdict(list)
+    groups: Groups = defaultdict(list)
     categories: list[Json] = []
     seen: dict[str, set[Any]] = defaultdict(set)
     # Training's classes come first, and a split's whole comes before any file with a part of it.
@@ -49,10 +39,9 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
         if split == ALL and "train" in groups:
             report.notes.append(f"Left out {path.name}: its name gives no single split.")
             continue
-        own = Report()
         try:
             listed = sorted(content.get("categories") or [], key=lambda one: _order(one["id"]))
-            found = _annotations(content, listed, path, own)
+            found = _annotations(content, listed, path)
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path}: not laid out as COCO: {cause}") from None
@@ -61,12 +50,11 @@ def read_coco(folder: Path, files: Sequence[Path], report: Report) -> Labels | N
             report.notes.append(f"Left out {path.name}: another file has all that it has.")
             continue
         seen[split] |= contents
-        report.repairs.update(own.repairs)
         categories += listed
         groups[split] += found
     if not groups:
         return None
-    _find_images(root, [one for group in groups.values() for one in group], report)
+    _find_images(root, distinct(groups), report)
     _refuse_repeats(groups)
     return Labels("COCO", _classes(categories, groups), groups)
 
@@ -91,9 +79,7 @@ def _order(value: object) -> tuple[int, str]:
     return len(coco_id(value)) if coco_id(value).isdigit() else 99, coco_id(value)
 
 
-def _annotations(
-    content: Json, categories: Sequence[Json], path: Path, report: Report
-) -> list[Annotation]:
+def _annotations(content: Json, categories: Sequence[Json], path: Path) -> list[Annotation]:
     """Each `image` is the path as the file states it."""
     names: dict[str, str] = {}
     for category in categories:
@@ -107,13 +93,8 @@ def _annotations(
         width, height = (
             number(image.get(side) or 0, f"{path}, image {key}") for side in ("width", "height")
         )
-        by_id[key] = Annotation(
-            Path(image["file_name"].replace("\\", "/")),
-            path,
-            [],
-            (width, height),
-            CocoIds(key, names),
-        )
+        stated = Path(image["file_name"].replace("\\", "/"))
+        by_id[key] = Annotation(stated, path, (width, height), CocoIds(key, names))
     for index, item in enumerate(content.get("annotations") or [], 1):
         where = f"{path}, annotation {index}"
         if (owner := by_id.get(coco_id(item["image_id"]))) is None:
@@ -121,19 +102,19 @@ def _annotations(
         if (label := names.get(coco_id(item["category_id"]))) is None:
             raise UserError(f"{where}: no category has the id {item['category_id']}")
         area = number(item.get("area") or 0, f"{where}, area")
-        box = Box(label, _corners(item, where, report), area=area if area > 0 else math.nan)
+        box = Box(label, _corners(owner, item, where), area=area if area > 0 else math.nan)
         more = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
         attributes = {key.lower(): value for key, value in (item | more).items()}
-        owner.boxes.append(with_attributes(box, attributes, where, report))
+        owner.add(box, attributes, where)
     return list(by_id.values())
 
 
-def _corners(item: Json, where: str, report: Report) -> Corners:
+def _corners(owner: Annotation, item: Json, where: str) -> Corners:
     bbox, outlines = item.get("bbox"), item.get("segmentation")
     if not bbox and isinstance(outlines, list):
         points = [number(value, where) for outline in outlines for value in outline]
         if points and len(points) % 2 == 0:
-            return around_polygon(points, report)
+            return owner.around_polygon(points)
     # Detectron2 says what the four numbers are, and 1 is COCO's own meaning.
     if not isinstance(bbox, list) or len(bbox) != 4 or item.get("bbox_mode", 1) != 1:
         mode = f" with bbox_mode {item['bbox_mode']}" if "bbox_mode" in item else ""
@@ -144,23 +125,22 @@ def _corners(item: Json, where: str, report: Report) -> Corners:
 
 def _find_images(root: Path, annotations: Sequence[Annotation], report: Report) -> None:
     """A path that leads from the JSON file to an image settles it. Otherwise the name does."""
-    lost, wanted = [], []
+    wanted = {}
     for one in annotations:
         assert one.source
         if len(one.image.parts) > 1 and os.path.isfile(stated := one.source.parent / one.image):
             one.image = Path(os.path.abspath(stated))
         else:
-            lost.append(one)
-            wanted.append(Wanted(one.source, str(one.image), one.source.stem))
-    if lost:
+            wanted[one] = Wanted(one.source, str(one.image), one.source.stem)
+    if wanted:
         index = ImageIndex(root)
         if not index.images and _LABEL_FOLDER.search(root.name):
             index = ImageIndex(root.parent)
-        for one, image in zip(lost, index.find_all(wanted, report), strict=True):
+        for one, image in zip(wanted, index.find_all([*wanted.values()], report), strict=True):
             one.image = image
 
 
-def _refuse_repeats(groups: dict[str, list[Annotation]]) -> None:
+def _refuse_repeats(groups: Groups) -> None:
     """Splits may share an image, but with other boxes they mean two pictures of one name."""
     seen: dict[Path, dict[str, Annotation]] = defaultdict(dict)
     for split, one in ((split, one) for split, group in groups.items() for one in group):
@@ -174,8 +154,8 @@ def _refuse_repeats(groups: dict[str, list[Annotation]]) -> None:
         seen[one.image][split] = one
 
 
-def _classes(categories: Sequence[Json], groups: dict[str, list[Annotation]]) -> list[str]:
-    used = {box.name for group in groups.values() for one in group for box in one.boxes}
+def _classes(categories: Sequence[Json], groups: Groups) -> list[str]:
+    used = {box.name for one in distinct(groups) for box in one.boxes}
     pairs = [(one["name"], clean_name(one.get("supercategory"))) for one in categories]
     parents = {parent for name, parent in pairs if parent != name} - used
     return list(dict.fromkeys(name for name, _ in pairs if name not in parents))

@@ -18,17 +18,12 @@ def write_coco(dataset: Dataset, folder: Path) -> list[Path]:
     """A file for each split. Only files of an earlier export are replaced, or removed."""
     paths = {split: folder / f"{split}.json" for split in SPLITS}
     signature = json.dumps({"info": _INFO})[:-1].encode()
-    ours = [
-        path
-        for path in paths.values()
-        if path.is_file() and path.read_bytes().startswith(signature)
-    ]
-    for path in (paths[split] for split in dataset.splits):
+    ours = [p for p in paths.values() if p.is_file() and p.read_bytes().startswith(signature)]
+    for path in (written := [paths[split] for split in dataset.splits]):
         if os.path.lexists(path) and path not in ours:
             raise UserError(f"{path} exists and is not from inspect; choose another --coco folder")
-    for split, samples in dataset.splits.items():
-        write_file(paths[split], json.dumps(as_coco(samples, dataset.classes, folder)).encode())
-    written = [paths[split] for split in dataset.splits]
+    for path, samples in zip(written, dataset.splits.values(), strict=True):
+        write_file(path, json.dumps(as_coco(samples, dataset.classes, folder)).encode())
     for stale in set(ours).difference(written):
         stale.unlink()
     return written

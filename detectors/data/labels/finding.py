@@ -1,22 +1,22 @@
 """Finds an image by its name, anywhere under the data set's folder. Every format uses this.
 
-Where several images have the name, the words in their folders' names decide: labels/train goes
-with images/train, and Annotations_test with JPEGImages_test. If those cannot, it is an error.
+Folders that repeat each other's names, such as images/ and masks/, are rivals. Among rivals, a
+label file looks only in those that fit it best, by the words in their paths: labels/train goes with
+images/train, and Annotations_test with JPEGImages_test. So a missing image has no stand-in.
 """
 
 import functools
 import glob
-import itertools
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from detectors.data.images import IMAGE_SUFFIXES
-from detectors.data.labels.annotations import clean_name
+from detectors.data.labels.text import clean_name
 from detectors.data.record import Repair, Report
 from detectors.data.splits import split_called
 from detectors.errors import UserError
@@ -26,13 +26,12 @@ from detectors.support.files import files_under
 _CONTAINERS = {"images", "image", "imgs", "img", "jpegimages", "pngimages", "data", "obj", "set"}
 _CONTAINERS |= {"annotations", "annotation", "annots", "labels", "label", "xmls", "xml", "txt"}
 _CONTAINERS |= {"horizontal", "bounding", "boxes", "hbb"}
-# Up to this many namesakes are compared one by one. More would take quadratic time.
+# More rivals than this are narrowed down first, or comparing them would take quadratic time.
 _FEW = 8
-Words = tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=4096)
-def words(text: str) -> Words:
+def words(text: str) -> tuple[str, ...]:
     found = re.findall(r"[^\W\d_]+|\d+", clean_name(text).lower())
     return tuple(split_called(word) or word for word in found if word not in _CONTAINERS)
 
@@ -44,8 +43,16 @@ class Wanted(NamedTuple):
     other_name: str = ""  # Counts only if `name` finds nothing.
 
 
+class Asker(NamedTuple):
+    """All that decides which folder an image is taken from."""
+
+    folder: str
+    hint: str
+    stated_folders: tuple[str, ...]
+
+
 class Fit(NamedTuple):
-    """How well an image's folder goes with the file that asks for it. Earlier fields weigh more."""
+    """How well a folder of images goes with an asker. Earlier fields weigh more."""
 
     stated_folders: int
     same_words: bool
@@ -54,54 +61,65 @@ class Fit(NamedTuple):
     source_adds_no_words: bool
     shared_folders: int
     same_folder: bool
-    same_spelling: bool
 
 
 class Match(NamedTuple):
+    source: Path
+    asker: Asker
     fit: Fit
-    image: Path
-    rival: Path | None = None  # Another image that fits as well.
+    images: list[Path]  # Several, if they fit equally well.
 
-    def only_image(self, source: Path) -> Path:
-        if self.rival:
-            raise UserError(f"{source}: {self.image} and {self.rival} have one name; remove one")
-        return self.image
+    def only_image(self) -> Path:
+        first, *others = self.images
+        if others:
+            raise UserError(f"{self.source}: {first} and {others[0]} have one name; remove one")
+        return first
 
 
 class ImageIndex:
     def __init__(self, folder: Path, images: Iterable[Path] | None = None) -> None:
-        self.folder, self._prefix = folder, str(folder)
+        self.folder = folder
         self.images = files_under(folder, IMAGE_SUFFIXES) if images is None else list(images)
         self._by_name: dict[str, dict[str, list[Path]]] = defaultdict(dict)  # Then by folder.
         for image in self.images:
             name = clean_name(image.name).lower()
             for key in {name, os.path.splitext(name)[0]}:
                 self._by_name[key].setdefault(os.path.dirname(image), []).append(image)
-        self._names_are_unique = all(len(folders) == 1 for folders in self._by_name.values())
-        self._words = {f: self._words_of(f) for f in {*map(os.path.dirname, self.images)}}
+        # By the suffix that is asked for, if any: a.png is no namesake of a.jpg.
+        self._rivals: dict[str, dict[str, frozenset[str]]] = defaultdict(dict)
+        for suffix, places in {(_suffix(k), frozenset(v)) for k, v in self._by_name.items()}:
+            rivals = self._rivals[suffix]
+            if not places <= rivals.get(min(places), set()):
+                joined = places.union(*{rivals.get(place, places) for place in places})
+                rivals |= dict.fromkeys(joined, joined)
         # Folders by each word, by all their words, and by each ending of their path.
         self._by_clue: dict[Sequence[str], set[str]] = defaultdict(set)
-        self._by_rarest_word: dict[str, list[str]] = defaultdict(list)
-        counts = Counter(word for own in self._words.values() for word in own)
-        for place, own in self._words.items():
-            for clue in (*own, own, *_endings(Path(place).parts)):
+        for place in {*map(os.path.dirname, self.images)}:
+            for clue in (*self._words(place), self._words(place), *_endings(Path(place).parts)):
                 self._by_clue[clue].add(place)
-            self._by_rarest_word[min(own, key=counts.__getitem__, default="")].append(place)
-        self._homes = functools.cache(self._find_homes)
+        self._best_folders = functools.cache(self._compare)
 
     def match_all(self, wanted: Sequence[Wanted], report: Report) -> list[Match | None]:
         """First where each image belongs. One that is elsewhere counts if no one else has it."""
         matches = [self._match(one, one.name) for one in wanted]
-        taken = {match.image for match in matches if match}
-        lost = [index for index, match in enumerate(matches) if match is None]
-        for index in lost:
-            one = wanted[index]
-            names = (one.name, unquote(one.name), one.other_name)
-            spellings = dict.fromkeys([*names, *filter(None, map(_without_suffix, names))])
-            found = (self._match(one, name, self._names_are_unique) for name in spellings)
-            matches[index] = next((m for m in found if m and m.image not in taken), None)
-        matches = self._without_stand_ins(wanted, matches)
-        report.repairs[Repair.FOUND_ELSEWHERE] += sum(bool(matches[index]) for index in lost)
+        used: dict[Asker, dict[str, int]] = defaultdict(dict)  # Folders, and the words they share.
+        for match in filter(None, matches):
+            used[match.asker][os.path.dirname(match.images[0])] = match.fit.shared_words
+        most = {asker: max(places.values()) for asker, places in used.items()}
+        matches = [m if m and m.fit.shared_words == most[m.asker] else None for m in matches]
+        taken = {match.images[0] for match in matches if match}
+
+        def is_free(match: Match) -> bool:
+            place, own = os.path.dirname(match.images[0]), used[match.asker].keys()
+            is_stand_in = place not in own and not own.isdisjoint(self._rivals[""].get(place, ()))
+            return match.images[0] not in taken and not is_stand_in
+
+        for index, one in enumerate(wanted):
+            if not matches[index]:
+                names = (one.name, unquote(one.name), one.other_name)
+                found = (self._match(one, name) for name in (*names, *map(_without_suffix, names)))
+                matches[index] = next(filter(is_free, filter(None, found)), None)
+                report.repairs[Repair.FOUND_ELSEWHERE] += bool(matches[index])
         return matches
 
     def find_all(self, wanted: Sequence[Wanted], report: Report) -> list[Path]:
@@ -109,104 +127,63 @@ class ImageIndex:
         for one, match in zip(wanted, self.match_all(wanted, report), strict=True):
             if match is None:
                 raise self.not_found(one)
-            images.append(match.only_image(one.source))
+            images.append(match.only_image())
         return images
 
     def not_found(self, wanted: Wanted) -> UserError:
-        name = wanted.name.replace("\\", "/").rpartition("/")[2]
-        pattern = f"{glob.escape(_without_suffix(name) or name)}.*"
-        for namesake in sorted(self.folder.rglob(pattern)):
-            if namesake.suffix.lower() in IMAGE_SUFFIXES:
+        name = _without_suffix(wanted.name.replace("\\", "/").rpartition("/")[2])
+        missing = f"{wanted.source}: the image {wanted.name} is missing from"
+        for file in sorted(self.folder.rglob(f"{glob.escape(name)}.*")):
+            if file.suffix.lower() in IMAGE_SUFFIXES:
                 return UserError(
-                    f"{wanted.source}: the image {wanted.name} is missing from its folder, "
-                    f"and {namesake} is another picture of that name"
+                    f"{missing} its folder, and {file} is another picture of that name"
                 )
-            if namesake.suffix.lower() not in (".txt", ".xml", ".json"):
-                return UserError(f"{wanted.source}: {namesake} is no kind of image that we read")
+            if file.suffix.lower() not in (".txt", ".xml", ".json"):
+                return UserError(f"{wanted.source}: {file} is no kind of image that we read")
         cure = "" if self.images else ", which holds no images; give a folder that has both"
-        return UserError(
-            f"{wanted.source}: the image {wanted.name} is missing from {self.folder}{cure}"
-        )
+        return UserError(f"{missing} {self.folder}{cure}")
 
-    def _words_of(self, folder: str) -> Words:
-        return words(folder.removeprefix(self._prefix))
+    def _words(self, place: str) -> tuple[str, ...]:
+        return words(place.removeprefix(str(self.folder)))
 
-    def _match(self, wanted: Wanted, stated: str, anywhere: bool = False) -> Match | None:
+    def _match(self, wanted: Wanted, stated: str) -> Match | None:
         *folders, name = clean_name(stated).replace("\\", "/").split("/")
         if not (named := self._by_name.get(name.lower())):
             return None
-        source = os.path.dirname(wanted.source)
-        own = self._words_of(source) + words(wanted.hint)
-        known = frozenset(own + words("/".join(folders)))
-        plain, homes = self._homes(known)
-        # If the labels have an image folder of their own, another's picture is not theirs.
-        places: Set[str] = named.keys() & homes if homes and not anywhere else named.keys()
-        if len(places) > _FEW:
-            clues = (self._by_clue.get(clue, set()) for clue in (*_endings(folders), own))
-            for telling in (*clues, *self._folders_by_word(known), plain):
-                places = (places & telling or places) if len(places) > _FEW else places
+        asker = Asker(os.path.dirname(wanted.source), wanted.hint, tuple(folders))
+        fit, places = self._best_folders(asker, self._rivals[_suffix(name)][next(iter(named))])
+        images = [image for place in sorted(named.keys() & places) for image in named[place]]
+        exact = [image for image in images if name in (image.name, image.stem)]
+        return Match(wanted.source, asker, fit, exact or images) if images else None
 
-        def fit(place: str, image: Path) -> Fit:
-            theirs, parts = self._words[place], place.split(os.sep)
-            pairs = zip(parts[::-1], folders[::-1], strict=False)
+    def _compare(self, asker: Asker, places: Set[str]) -> tuple[Fit, set[str]]:
+        own = self._words(asker.folder) + words(asker.hint)
+        known = {*own, *words("/".join(asker.stated_folders))}
+        rarest_first = sorted(known, key=lambda word: (len(self._by_clue[word]), word))
+        for clue in (*_endings(asker.stated_folders), own, *rarest_first, ()):
+            if len(places) > _FEW:
+                places = places & self._by_clue[clue] or places
+
+        def fit(place: str) -> Fit:
+            theirs, parts = self._words(place), Path(place).parts
             return Fit(
-                stated_folders=next((i for i, (a, b) in enumerate(pairs) if a != b), len(folders)),
+                stated_folders=len({*_endings(parts)} & {*_endings(asker.stated_folders)}),
                 same_words=theirs == own,
                 shared_words=len(known.intersection(theirs)),
-                image_adds_no_words=place in plain,
+                image_adds_no_words=known.issuperset(theirs),
                 source_adds_no_words=known.issubset(theirs),
-                shared_folders=len({*parts}.intersection(source.split(os.sep))),
-                same_folder=place == source,
-                same_spelling=stated == wanted.name and name in (image.name, image.stem),
+                shared_folders=len({*parts} & {*Path(asker.folder).parts}),
+                same_folder=place == asker.folder,
             )
 
-        matches = [
-            Match(fit(place, image), image)
-            for place in itertools.islice(places, _FEW)
-            for image in named[place]
-        ]
-        matches.sort(key=lambda match: ([-field for field in match.fit], match.image))
-        if len(places) > _FEW or (matches[1:] and matches[0].fit == matches[1].fit):
-            return matches[0]._replace(rival=matches[1].image)
-        return matches[0] if matches else None
-
-    def _folders_by_word(self, known: Set[str]) -> list[set[str]]:
-        return sorted((self._by_clue.get(word, set()) for word in sorted(known)), key=len)
-
-    def _find_homes(self, known: frozenset[str]) -> tuple[set[str], set[str]]:
-        """The folders with no words but these. If one has some: also those with them all."""
-        near = (place for word in ("", *known) for place in self._by_rarest_word.get(word, ()))
-        plain = {place for place in near if known.issuperset(self._words[place])}
-        if not any(self._words[place] for place in plain):
-            return plain, set()
-        return plain, plain | set.intersection(*self._folders_by_word(known))
-
-    def _without_stand_ins(
-        self, wanted: Sequence[Wanted], matches: Sequence[Match | None]
-    ) -> list[Match | None]:
-        """Where an image is missing, a mask or another survey's picture may have its name.
-
-        Such a folder shows itself: the labels beside this one found a better image than its own.
-        """
-        askers = [(os.path.dirname(one.source), one.hint) for one in wanted]
-        found = [
-            (index, askers[index], match, os.path.dirname(match.image))
-            for index, match in enumerate(matches)
-            if match and not match.fit.stated_folders
-        ]
-        used, outdone = defaultdict(set), defaultdict(set)
-        for _, asker, _, place in found:
-            used[asker].add(place)
-        for _, asker, match, place in found:
-            namesakes = self._by_name[clean_name(match.image.stem).lower()]
-            for other in (namesakes.keys() & used[asker]) - {place}:
-                outdone[asker, other].add(match.fit)
-        stand_ins = {
-            index
-            for index, asker, match, place in found
-            if any(better > match.fit for better in outdone.get((asker, place), ()))
-        }
-        return [None if index in stand_ins else match for index, match in enumerate(matches)]
+        fits = {place: fit(place) for place in places}
+        # A folder named for the labels, and for nothing else, is their own, whatever they state.
+        if any(one.shared_words and one.image_adds_no_words for one in fits.values()):
+            fits = {
+                p: f for p, f in fits.items() if f.image_adds_no_words or f.source_adds_no_words
+            }
+        best = max(fits.values())
+        return best, {place for place in fits if fits[place] == best}
 
 
 def _endings(folders: Sequence[str]) -> list[str]:
@@ -214,6 +191,10 @@ def _endings(folders: Sequence[str]) -> list[str]:
     return ["/" + "/".join(folders[start:]) for start in range(len(folders))]
 
 
+def _suffix(name: str) -> str:
+    suffix = os.path.splitext(name)[1].lower()
+    return suffix if suffix in IMAGE_SUFFIXES else ""
+
+
 def _without_suffix(name: str) -> str:
-    stem, suffix = os.path.splitext(name)
-    return stem if suffix.lower() in IMAGE_SUFFIXES else ""
+    return name[: len(name) - len(_suffix(name))]

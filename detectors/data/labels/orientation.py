@@ -3,43 +3,29 @@
 Labelling tools differ, and some declare the stored size while they show the picture upright.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from detectors.data.images import Header
 from detectors.data.labels.annotations import Annotation
-from detectors.data.record import Repair, Report
+from detectors.data.record import Repair
 from detectors.errors import UserError
 
-Size = tuple[float, float]
 
-
-def on_stored_pixels(
-    annotations: Sequence[Annotation], headers: Sequence[Header], normalised: bool, report: Report
-) -> list[bool]:
+def mark_turned(headers: Mapping[Annotation, Header]) -> None:
     """An image's own boxes decide if they can, then those of the others, then its declared size."""
-    pairs = list(zip(annotations, headers, strict=True))
-    declared = [_declares_stored_size(*pair) for pair in pairs]
-    shown = [None if normalised else _shown_by_boxes(*pair) for pair in pairs]
-    verdicts = {*shown} - {None}
-    answers = []
-    for (annotation, header), says_stored, answer in zip(pairs, declared, shown, strict=True):
-        if (
-            header.orientation == 1
-            or not annotation.boxes
-            or (answer is None and says_stored is False)
-        ):
-            answer = False
-        elif answer is None and len(verdicts) == 1:
-            answer = True in verdicts
-        elif answer is None:
-            answer = bool(says_stored)
-            report.repairs[Repair.MAYBE_STORED if answer else Repair.MAYBE_UPRIGHT] += 1
-        report.repairs[Repair.TURNED] += answer
-        report.repairs[Repair.NOT_TURNED] += bool(says_stored and annotation.boxes and not answer)
-        answers.append(answer)
-    return answers
+    declared = {one: _declares_stored_size(one, header) for one, header in headers.items()}
+    turned = [one for one, header in headers.items() if header.orientation > 1 and one.boxes]
+    shown = {one: _shown_by_boxes(one, headers[one], declared[one]) for one in turned}
+    verdicts = {*shown.values()} - {None}
+    for one, stored in shown.items():
+        if stored is None and declared[one] is not False:
+            stored = True in verdicts if len(verdicts) == 1 else declared[one]
+            if len(verdicts) != 1:
+                one.repairs.append(Repair.MAYBE_STORED if stored else Repair.MAYBE_UPRIGHT)
+        if stored or declared[one]:
+            one.repairs.append(Repair.TURNED if stored else Repair.NOT_TURNED)
 
 
 def turned_upright(boxes: np.ndarray, header: Header) -> np.ndarray:
@@ -52,40 +38,32 @@ def turned_upright(boxes: np.ndarray, header: Header) -> np.ndarray:
     return boxes
 
 
-def _sizes(header: Header) -> tuple[Size, Size]:
+def _sizes(header: Header) -> tuple[np.ndarray, np.ndarray]:
+    """The upright size over the stored one, and how far labels may miss each side."""
     upright = header.width, header.height
-    return upright, upright[::-1] if header.orientation > 4 else upright
+    sizes = np.array([upright, upright[::-1] if header.orientation > 4 else upright])
+    return sizes, np.maximum(2, 0.01 * sizes)
 
 
-def _slack(side: float) -> float:
-    return max(2, 0.01 * side)
-
-
-def _declares_stored_size(annotation: Annotation, header: Header) -> bool | None:
+def _declares_stored_size(one: Annotation, header: Header) -> bool | None:
     """None if the declared size does not tell."""
-    if (declared := annotation.declared_size) is None or min(declared) <= 0:
+    if min(one.declared_size) <= 0:
         return None
-    upright, stored = (
-        all(abs(stated - side) <= _slack(side) for stated, side in zip(declared, size, strict=True))
-        for size in _sizes(header)
-    )
+    sizes, slack = _sizes(header)
+    upright, stored = (abs(sizes - one.declared_size) <= slack).all(1).tolist()
     if not (upright or stored):
         raise UserError(
-            f"{annotation.source} declares {declared[0]:g} x {declared[1]:g} pixels, but "
-            f"{annotation.image} has {header.width} x {header.height}"
+            f"{one.source} declares {one.declared_size[0]:g} x {one.declared_size[1]:g} pixels, "
+            f"but {one.image} has {header.width} x {header.height}"
         )
     return None if upright == stored else stored
 
 
-def _shown_by_boxes(annotation: Annotation, header: Header) -> bool | None:
-    if header.orientation <= 4 or not annotation.boxes:
-        return None
-    corners = np.array([box.corners for box in annotation.boxes]).reshape(-1, 2, 2)
+def _shown_by_boxes(one: Annotation, header: Header, declares_stored: bool | None) -> bool | None:
+    """None if they fit either way, as fractions of the sides always do."""
+    corners = np.array([box.corners for box in one.boxes]).reshape(-1, 2, 2)
     # A tool that declares the upright size showed that picture, even if a box overshoots it.
-    trusted = _declares_stored_size(annotation, header) is False
-    reach = (corners.mean(1) if trusted else corners.max(1)).max(0)
-    upright, stored = (
-        all(far <= side + _slack(side) for far, side in zip(reach, size, strict=True))
-        for size in _sizes(header)
-    )
+    reach = (corners.mean(1) if declares_stored is False else corners.max(1)).max(0)
+    sizes, slack = _sizes(header)
+    upright, stored = (reach <= sizes + slack).all(1).tolist()
     return None if upright == stored else stored

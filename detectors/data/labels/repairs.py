@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from detectors.data.images import Header, Rendering, check_image
-from detectors.data.labels.annotations import Annotation, Labels
-from detectors.data.labels.orientation import on_stored_pixels, turned_upright
+from detectors.data.labels.annotations import Annotation, Labels, distinct
+from detectors.data.labels.orientation import mark_turned, turned_upright
 from detectors.data.record import Dataset, Repair, Report, Sample
 from detectors.data.splits import stated_splits
 from detectors.errors import UserError
@@ -21,37 +21,27 @@ from detectors.support.threads import map_in_threads
 
 def make_dataset(labels: Labels, rendering: Rendering, report: Report) -> Dataset:
     splits = stated_splits(labels.groups, lambda one: one.image, report)
-    annotations = [
-        one for split in splits.values() for one in sorted(split, key=lambda one: str(one.image))
-    ]
+    splits = {name: sorted(split, key=lambda one: str(one.image)) for name, split in splits.items()}
+    annotations, in_fractions = distinct(splits), labels.format == "YOLO"
     corners = (abs(side) for one in annotations for box in one.boxes for side in box.corners)
     example = next((one.source for one in annotations if one.boxes), None)
-    if example and not labels.normalised and all(side <= 1 for side in corners):
+    if example and not in_fractions and all(side <= 1 for side in corners):
         raise UserError(f"{example}: {labels.format} boxes are in pixels, but these are fractions")
 
-    def check(annotation: Annotation) -> tuple[Header, int]:
-        return check_image(annotation.image, rendering), _digest(annotation.image)
+    def check(one: Annotation) -> tuple[Header, int]:
+        return check_image(one.image, rendering), _digest(one.image)
 
     with progress_bar() as bar:
         checks = map_in_threads(check, annotations, os.cpu_count() or 1)
         checked = list(bar.track(checks, len(annotations), description="Checking images"))
-    headers = [header for header, _ in checked]
-    remarks = Counter(note for header in headers for note in header.notes)
+    facts = dict(zip(annotations, checked, strict=True))
+    remarks = Counter(note for header, _ in checked for note in header.notes)
     report.notes += [f"{count} images: {note}." for note, count in remarks.items()]
-    turns = on_stored_pixels(annotations, headers, labels.normalised, report)
+    mark_turned({one: header for one, (header, _) in facts.items()})
     numbers = {name: label for label, name in enumerate(labels.classes)}
-    samples = (
-        _sample(
-            one,
-            header,
-            digest,
-            _pixel_boxes(one, header, labels.normalised, turn, report),
-            numbers,
-            report,
-        )
-        for one, (header, digest), turn in zip(annotations, checked, turns, strict=True)
-    )
-    by_split = {name: [next(samples) for _ in split] for name, split in splits.items()}
+    samples = {one: _sample(one, *facts[one], in_fractions, numbers) for one in annotations}
+    report.repairs.update(repair for one in annotations for repair in one.repairs)
+    by_split = {name: [samples[one] for one in split] for name, split in splits.items()}
     return Dataset(labels.format, labels.classes, by_split, report)
 
 
@@ -60,47 +50,41 @@ def _digest(path: Path) -> int:
         return int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
 
 
-def _pixel_boxes(
-    annotation: Annotation, header: Header, normalised: bool, turn: bool, report: Report
-) -> np.ndarray:
-    given = np.array([box.corners for box in annotation.boxes], np.float64).reshape(-1, 4)
-    boxes = np.sort(given.reshape(-1, 2, 2), 1).reshape(-1, 4)
-    report.repairs[Repair.SWAPPED] += int((boxes != given).any(1).sum())
-    if normalised:
-        boxes *= (header.width, header.height) * 2
-    # Rounded, so that the digits that a format keeps make no difference. Adding 0 clears -0.0.
-    return (turned_upright(boxes, header) if turn else boxes).round(2) + 0
-
-
 def _sample(
-    annotation: Annotation,
-    header: Header,
-    digest: int,
-    whole: np.ndarray,
-    numbers: Mapping[str, int],
-    report: Report,
+    one: Annotation, header: Header, digest: int, in_fractions: bool, numbers: Mapping[str, int]
 ) -> Sample:
-    boxes = whole.clip(0, (header.width, header.height) * 2)
-    has_area = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-    firsts: dict[tuple[object, ...], int] = {}
-    for index, (box, corners) in enumerate(zip(annotation.boxes, whole.tolist(), strict=True)):
-        if has_area[index]:
-            firsts.setdefault((box.name, box.kind, *corners), index)
-    kept = list(firsts.values())
-    repairs, boxes, given = report.repairs, boxes[kept], [annotation.boxes[i] for i in kept]
-    repairs[Repair.CLIPPED] += int((boxes != whole[kept]).any(1).sum())
-    repairs[Repair.EMPTY] += int((~has_area).sum())
-    repairs[Repair.REPEATED] += int(has_area.sum()) - len(kept)
-    repairs[Repair.BACKGROUND] += annotation.source is None
-    areas = np.array([box.area for box in given], np.float64)
+    limits = (header.width, header.height) * 2
+    given = np.array([box.corners for box in one.boxes], np.float64).reshape(-1, 4)
+    whole = np.sort(given.reshape(-1, 2, 2), 1).reshape(-1, 4)
+    one.repairs += [Repair.SWAPPED] * np.count_nonzero((whole != given).any(1))
+    if in_fractions:
+        whole *= limits
+    if Repair.TURNED in one.repairs:
+        whole = turned_upright(whole, header)
+    # Rounded, so that the digits that a format keeps make no difference. Adding 0 clears -0.0.
+    whole = whole.round(2) + 0
+    clipped = whole.clip(0, limits)
+    kept: dict[tuple[object, ...], int] = {}
+    for index, box in enumerate(one.boxes):
+        corners, inside = whole[index].tolist(), clipped[index].tolist()
+        if inside[0] == inside[2] or inside[1] == inside[3]:
+            one.repairs.append(Repair.EMPTY)
+        elif kept.setdefault((box.name, box.kind, *corners), index) != index:
+            one.repairs.append(Repair.REPEATED)
+        elif inside != corners:
+            one.repairs.append(Repair.CLIPPED)
+    if one.source is None:
+        one.repairs.append(Repair.BACKGROUND)
+    boxes, objects = clipped[list(kept.values())], [one.boxes[index] for index in kept.values()]
+    areas = np.array([box.area for box in objects], np.float64)
     return Sample(
-        annotation.image,
+        one.image,
         header.width,
         header.height,
         boxes.astype(np.float32),
-        np.array([numbers[box.name] for box in given], np.int64),
-        np.array([box.kind for box in given], np.int8),
+        np.array([numbers[box.name] for box in objects], np.int64),
+        np.array([box.kind for box in objects], np.int8),
         np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas),
         digest,
-        annotation.coco,
+        one.coco,
     )
