@@ -2,7 +2,7 @@
 
 Folders that repeat each other's names, such as images/ and masks/, are rivals. Among rivals, a
 label file looks only in those that fit it best, by the words in their paths: labels/train goes with
-images/train, and Annotations_test with JPEGImages_test. So a missing image has no stand-in.
+images/train, and Annotations_test with JPEGImages_test. An image that is not there is missing.
 """
 
 import functools
@@ -105,11 +105,13 @@ class ImageIndex:
         used: dict[Asker, dict[str, int]] = defaultdict(dict)  # Folders, and the words they share.
         for match in filter(None, matches):
             used[match.asker][os.path.dirname(match.images[0])] = match.fit.shared_words
+        # An image is elsewhere if the labels beside its own found a folder that shares more.
         most = {asker: max(places.values()) for asker, places in used.items()}
         matches = [m if m and m.fit.shared_words == most[m.asker] else None for m in matches]
         taken = {match.images[0] for match in matches if match}
 
         def is_free(match: Match) -> bool:
+            """No one else has it, and it is not in a rival of the asker's own folders."""
             place, own = os.path.dirname(match.images[0]), used[match.asker].keys()
             is_stand_in = place not in own and not own.isdisjoint(self._rivals[""].get(place, ()))
             return match.images[0] not in taken and not is_stand_in
@@ -157,6 +159,7 @@ class ImageIndex:
         return Match(wanted.source, asker, fit, exact or images) if images else None
 
     def _compare(self, asker: Asker, places: Set[str]) -> tuple[Fit, set[str]]:
+        """The best fit among the `places`, and those that have it."""
         own = self._words(asker.folder) + words(asker.hint)
         known = {*own, *words("/".join(asker.stated_folders))}
         rarest_first = sorted(known, key=lambda word: (len(self._by_clue[word]), word))
@@ -177,13 +180,11 @@ class ImageIndex:
             )
 
         fits = {place: fit(place) for place in places}
-        # A folder named for the labels, and for nothing else, is their own, whatever they state.
+        # A folder named for the labels, and for nothing else, rules out those with other words.
         if any(one.shared_words and one.image_adds_no_words for one in fits.values()):
-            fits = {
-                p: f for p, f in fits.items() if f.image_adds_no_words or f.source_adds_no_words
-            }
-        best = max(fits.values())
-        return best, {place for place in fits if fits[place] == best}
+            places = {p for p, f in fits.items() if f.image_adds_no_words or f.source_adds_no_words}
+        best = max(fits[place] for place in places)
+        return best, {place for place in places if fits[place] == best}
 
 
 def _endings(folders: Sequence[str]) -> list[str]:

@@ -14,7 +14,10 @@ from detectors.errors import UserError
 
 
 def mark_turned(headers: Mapping[Annotation, Header]) -> None:
-    """An image's own boxes decide if they can, then those of the others, then its declared size."""
+    """Adds Repair.TURNED to those whose boxes lie on the stored pixels.
+
+    An image's own boxes decide if they can, then those of the others, then its declared size.
+    """
     declared = {one: _declares_stored_size(one, header) for one, header in headers.items()}
     turned = [one for one, header in headers.items() if header.orientation > 1 and one.boxes]
     shown = {one: _shown_by_boxes(one, headers[one], declared[one]) for one in turned}

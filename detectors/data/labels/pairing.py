@@ -14,15 +14,16 @@ from detectors.errors import UserError
 
 
 class Pairing:
+    """`labels` gives each labelled image's file, and `orphans` the label files without an image."""
+
     def __init__(self, index: ImageIndex, files: Sequence[Wanted], report: Report) -> None:
         self.index, self.report = index, report
         matches = index.match_all(files, report)
-        self.labels = _best_claims(filter(None, matches), report)  # Each labelled image's file.
-        unmatched = (one for one, match in zip(files, matches, strict=True) if not match)
+        self.labels = _best_claims(filter(None, matches), report)
+        lost = (one for one, match in zip(files, matches, strict=True) if not match)
+        # A text file may as well be a list, or a README.
         self.orphans = [
-            one
-            for one in unmatched
-            if one.source.suffix.lower() == ".xml" or holds_boxes(one.source)
+            one for one in lost if one.source.suffix.lower() == ".xml" or holds_boxes(one.source)
         ]
 
     def by_lists_or_folders(self, lists: Collection[Path]) -> Groups:
