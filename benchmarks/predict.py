@@ -89,7 +89,7 @@ def measure(runs: dict[str, Run], sources: list[Any], draw: bool, rounds: int) -
                 began = time.perf_counter()
                 counts = [n for one in sources for n in run(one, Path(out) if out else None)]
                 rates[name].append(len(counts) / (time.perf_counter() - began))
-                if out and not any(Path(out).rglob("[!.p]*.*")):
+                if out and not {file.suffix for file in Path(out).iterdir()} - {"", ".json"}:
                     raise SystemExit(f"{name} wrote no drawings")
             boxes[name] = statistics.mean(counts)
             pictures.add(len(counts))

@@ -138,9 +138,7 @@ def predict(
     labels: Annotated[
         str | None, Option(metavar="coco|yolo", help="Also write a data set to correct.")
     ] = None,
-    draw: Annotated[
-        bool, Option(" /--no-draw", help="Write no drawings.", show_default=False)
-    ] = True,
+    draw: Annotated[bool, Option(help="Whether to write drawings.")] = True,
     image_size: OtherSize = None,
     device: Device = None,
     stretch: Stretch = None,

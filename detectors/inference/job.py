@@ -27,7 +27,8 @@ from detectors.support.files import locked
 from detectors.support.hardware import default_workers
 from detectors.support.threads import map_in_threads
 
-_SAVE_OPTIONS = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
+_SAVING: dict[str, dict[str, Any]] = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
+_OVERVIEW_TIFF = {"compression": "jpeg", "quality": 92}
 _COLLECTION = b'{"type": "FeatureCollection", "features": [', b"]}"
 
 
@@ -99,12 +100,13 @@ class Job:
             scene, found, source = item
             with self._skipping(source):
                 if self.draws:
-                    self._save(draw(self.finder, self.heatmap, found, scene), source)
+                    self._save(scene, found, source)
                 return scene, self._result(source, None, scene, found)
             return None
 
         # A scene that needs tiles may be gigabytes, so none is read ahead.
-        workers = 0 if self.finder.tile else default_workers(self.finder.predictor.device)
+        alone = self.finder.tile or self.total == 1
+        workers = 0 if alone else default_workers(self.finder.predictor.device)
         results = self.finder.run(filter(None, map_in_threads(read, sources, workers)))
         with contextlib.closing(map_in_threads(finish, results, workers)) as finished:
             for scene, result in filter(None, finished):
@@ -113,12 +115,14 @@ class Job:
                     listing.finish_file(result.image)
                 yield scene, result
 
-    def _save(self, drawing: np.ndarray, source: Source) -> None:
+    def _save(self, scene: Scene, found: Detections, source: Source) -> None:
+        drawing = Image.fromarray(draw(self.finder, self.heatmap, found, scene))
         path = self._folder.path / name_drawing(source.name)
         kind = Image.registered_extensions()[path.suffix.lower()]
+        options = _OVERVIEW_TIFF if kind == "TIFF" and scene.is_huge else _SAVING.get(kind, {})
         with self._folder.writing(path) as temporary, temporary.open("w+b") as file:
             try:
-                Image.fromarray(drawing).save(file, kind, **_SAVE_OPTIONS.get(kind, {}))
+                drawing.save(file, kind, **options)
             except Exception as error:  # Encoders refuse a picture with errors of several types.
                 raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
 

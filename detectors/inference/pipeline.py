@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from detectors.checkpoint import Weights, open_model, tile_size
 from detectors.data.rendering import Rendering
 from detectors.errors import UserError, integer_in, number_in, one_of
@@ -49,6 +51,8 @@ class Pipeline:
         predictor.model.rendering = Rendering(stretch, bands).over(detector.rendering)
         self.class_names = list(detector.class_names)
         self._finder = Finder(predictor, number_in("min_score", min_score, 0, 1), tile)
+        if warm_up:
+            next(predictor.stream([np.zeros((32, 32, 3), np.uint8)], np.asarray))
 
     def stream(
         self,

@@ -2,23 +2,23 @@
 
 import copy
 import itertools
-import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 import torch
 
 from detectors.data.geometry import GREY, as_images, resize, resize_long_side
 from detectors.inference.tracing import open_session
 from detectors.models.conv_block import ConvBlock
-from detectors.models.detector import Boxes, Detector
+from detectors.models.detector import Detector
 from detectors.models.one_stage import OneStageDetector
 from detectors.support.hardware import default_workers, use_own_convolutions
 from detectors.support.threads import map_in_threads
 
 T = TypeVar("T")
+_ALL = sys.maxsize
 _SMALL_MODEL = 2_000_000  # Parameters. For wider layers, ONNX Runtime is about as fast as torch.
 
 
@@ -35,6 +35,11 @@ class _Input(NamedTuple):
     pixels: np.ndarray  # Resized, and padded below and to the right.
     inner: tuple[int, int]  # The picture's width and height there, and in its own pixels.
     original: tuple[int, ...]
+
+    def restore(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> Detections:
+        scale = np.divide(self.original * 2, self.inner * 2)
+        boxes = (boxes * scale).clip(0, self.original * 2)
+        return Detections(boxes, scores, labels).select((boxes[:, 2:] > boxes[:, :2]).all(1))
 
 
 def for_inference(model: Detector) -> Detector:
@@ -56,6 +61,7 @@ class Predictor:
     Args:
         onnx_after: After this many pictures, a small one-stage model on a CPU moves to ONNX
             Runtime. That takes half a second, and then under half of torch's time a picture.
+            The model's `min_score` is fixed from then on.
     """
 
     def __init__(
@@ -63,7 +69,7 @@ class Predictor:
         model: Detector,
         device: torch.device,
         image_size: int | None = None,
-        onnx_after: float = math.inf,
+        onnx_after: int = _ALL,
     ) -> None:
         self.model, self.device = for_inference(model).to(device), device
         use_own_convolutions(self.model, device)
@@ -73,59 +79,50 @@ class Predictor:
         self.batch_size = max(pixels_at_once // self.image_size**2, 1)
         small = sum(one.numel() for one in model.parameters()) < _SMALL_MODEL
         suits_onnx = small and device.type == "cpu" and isinstance(model, OneStageDetector)
-        self._until_onnx, self._session = onnx_after if suits_onnx else math.inf, None
-        self._count(0)
+        self._left_to_torch, self._session = onnx_after if suits_onnx else _ALL, None
 
     def stream(
         self, items: Iterable[T], pixels_of: Callable[[T], np.ndarray]
     ) -> Iterator[tuple[T, Detections]]:
         """Each item with its detections, in order. Only the model's inputs wait in memory."""
-        workers = default_workers(self.device)
-        prepared = map_in_threads(lambda item: (item, self._fit(pixels_of(item))), items, workers)
-        while not self._session and (batch := list(itertools.islice(prepared, self.batch_size))):
-            tags, inputs = zip(*batch, strict=True)
-            self._count(len(batch))
-            yield from zip(tags, self._detect(inputs), strict=True)
-        # Its layers are too small to share between cores, so each core takes whole pictures.
-        cores = min(torch.get_num_threads(), 8)
-        yield from map_in_threads(lambda one: (one[0], self._detect(one[1:])[0]), prepared, cores)
 
-    def _count(self, pictures: int) -> None:
-        self._until_onnx -= pictures
-        if self._until_onnx <= 0:
-            self._until_onnx, self._session = math.inf, open_session(self.model)
+        def fit(item: T) -> tuple[T, _Input]:
+            return item, self._fit(pixels_of(item))
+
+        def in_onnx(item: T) -> tuple[T, Detections]:
+            one = fit(item)[1]
+            return item, one.restore(*session.run(None, {"images": one.pixels[None]}))
+
+        items = iter(items)
+        first = itertools.islice(items, max(self._left_to_torch, 0))
+        fitted = map_in_threads(fit, first, default_workers(self.device))
+        while batch := list(itertools.islice(fitted, self.batch_size)):
+            self._left_to_torch -= len(batch)
+            tags, inputs = zip(*batch, strict=True)
+            yield from zip(tags, self._in_torch(inputs), strict=True)
+        if more := list(itertools.islice(items, 2)):
+            session = self._session = self._session or open_session(self.model)
+            # Its layers are too small to share between cores, so each core takes whole pictures.
+            cores = min(torch.get_num_threads(), 8) if len(more) > 1 else 0
+            yield from map_in_threads(in_onnx, itertools.chain(more, items), cores)
 
     def _fit(self, pixels: np.ndarray) -> _Input:
         inner = resize_long_side(pixels, self.image_size)
-        height, width = inner.shape[:2]
-        below, right = (
-            -side % pad_multiple(self.model, self.image_size) for side in (height, width)
-        )
-        padded = cv2.copyMakeBorder(
-            inner, 0, below, 0, right, cv2.BORDER_CONSTANT, None, [GREY] * 3
-        )
+        (height, width), step = inner.shape[:2], pad_multiple(self.model, self.image_size)
+        padded = np.full((height + -height % step, width + -width % step, 3), GREY, np.uint8)
+        padded[:height, :width] = inner
         return _Input(padded, (width, height), pixels.shape[1::-1])
 
     @torch.inference_mode()
-    def _detect(self, inputs: Sequence[_Input]) -> list[Detections]:
+    def _in_torch(self, inputs: Sequence[_Input]) -> list[Detections]:
         """Only inputs of one shape share a pass, so no picture's boxes depend on its neighbours."""
         found = {}
         for shape in {one.pixels.shape for one in inputs}:
             alike = {index: one for index, one in enumerate(inputs) if one.pixels.shape == shape}
-            outputs = self._pass(np.stack([one.pixels for one in alike.values()]))
-            for (index, (_, inner, original)), output in zip(alike.items(), outputs, strict=True):
-                boxes, scores, labels = (output[key].cpu().numpy() for key in Detections._fields)
-                boxes = (boxes * np.tile(np.divide(original, inner), 2)).clip(0, original * 2)
-                on_picture = (boxes[:, 2:] > boxes[:, :2]).all(1)
-                found[index] = Detections(boxes, scores, labels).select(on_picture)
+            images = as_images([one.pixels for one in alike.values()], self.device)
+            for (index, one), output in zip(alike.items(), self.model.detect(images), strict=True):
+                found[index] = one.restore(*(output[k].cpu().numpy() for k in Detections._fields))
         return [found[index] for index in range(len(inputs))]
-
-    def _pass(self, pixels: np.ndarray) -> list[Boxes]:
-        if not self._session:
-            return self.model.detect(as_images(pixels, self.device))
-        assert isinstance(self.model, OneStageDetector)
-        rows = zip(*map(torch.from_numpy, self._session.run(None, {"images": pixels})), strict=True)
-        return [self.model.select(*one, size=pixels.shape[1:3]) for one in rows]
 
     @torch.inference_mode()
     def heat(self, pixels: np.ndarray) -> np.ndarray:

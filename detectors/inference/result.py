@@ -1,7 +1,7 @@
 """What was found in one picture, as data and as a drawing."""
 
 import colorsys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,9 +52,17 @@ def draw(finder: Finder, heatmap: bool, found: Detections, scene: Scene) -> np.n
         colours = cv2.applyColorMap(finder.heat(scene), cv2.COLORMAP_TURBO)
         cv2.addWeighted(canvas, 0.55, cv2.cvtColor(colours, cv2.COLOR_BGR2RGB), 0.45, 0, canvas)
     boxes = found.boxes * canvas.shape[1] / scene.width
-    if canvas.shape[1] < scene.width:  # Or the line would hide what an overview shows of it.
-        boxes += [-4, -4, 4, 4]
-    _draw_boxes(canvas, found._replace(boxes=boxes), finder.predictor.model.class_names)
+    line = min(max(max(canvas.shape) // 600, 1), 3)
+    scale = 0.2 + 0.15 * line
+    if scene.is_huge:  # Lines and words must not hide the few pixels that an object has here.
+        boxes, line, scale = boxes + np.array([-3, -3, 3, 3]), 2, 0.35
+    corners, labels = boxes.round().astype(int).tolist(), found.labels.tolist()
+    for (x1, y1, x2, y2), label in zip(corners, labels, strict=True):
+        cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), _colour(label), line)
+    # The best come last, on top.
+    for box, score, label in [*zip(corners, found.scores, labels, strict=True)][::-1]:
+        text = f"{finder.predictor.model.class_names[label]} {score:.2f}"
+        _caption(canvas, text, box, _colour(label), scale)
     return canvas
 
 
@@ -63,18 +71,12 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(int(255 * c) for c in colorsys.hsv_to_rgb((0.14 + label * 0.618) % 1, 0.75, 1))
 
 
-def _draw_boxes(canvas: np.ndarray, found: Detections, class_names: Sequence[str]) -> None:
-    height, width = canvas.shape[:2]
-    line = min(max(max(height, width) // 600, 1), 3)
-    boxes = found.boxes.round().astype(int).tolist()
-    for (x1, y1, x2, y2), label in zip(boxes, found.labels.tolist(), strict=True):
-        cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), _colour(label), line)
-    # The best come last, on top.
-    for box, score, label in [*zip(boxes, found.scores, found.labels.tolist(), strict=True)][::-1]:
-        text, scale = f"{class_names[label]} {score:.2f}", 0.2 + 0.15 * line
-        (across, up), down = cv2.getTextSize(text, _FONT, scale, 1)
-        tall = up + down + 1
-        x = max(min(box[0], width - across), 0)
-        y = box[1] - tall if box[1] >= tall else min(box[3], height - tall)
-        cv2.rectangle(canvas, (x, y), (x + across, y + tall - 1), _colour(label), cv2.FILLED)
-        cv2.putText(canvas, text, (x, y + up), _FONT, scale, (0, 0, 0), 1, cv2.LINE_AA)
+def _caption(
+    canvas: np.ndarray, text: str, box: list[int], colour: tuple[int, ...], scale: float
+) -> None:
+    (across, up), down = cv2.getTextSize(text, _FONT, scale, 1)
+    (height, width), tall = canvas.shape[:2], up + down + 1
+    x = max(min(box[0], width - across), 0)
+    y = box[1] - tall if box[1] >= tall else min(box[3], height - tall)
+    cv2.rectangle(canvas, (x, y), (x + across, y + tall - 1), colour, cv2.FILLED)
+    cv2.putText(canvas, text, (x, y + up), _FONT, scale, (0, 0, 0), 1, cv2.LINE_AA)

@@ -1,4 +1,4 @@
-"""ONNX by tracing, which takes a twentieth of the time of torch's current exporter."""
+"""ONNX by tracing, which takes under a tenth of the time of torch's current exporter."""
 
 import io
 from typing import Any
@@ -21,10 +21,10 @@ class Candidates(nn.Module):
         return self.model.candidates(images)
 
 
-class _BestClasses(Candidates):
+class _Detections(Candidates):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        boxes, scores = self.model.candidates(as_images(images, images.device))
-        return boxes, *scores.max(2)
+        (found,) = self.model.detect(as_images(images, images.device))
+        return found["boxes"], found["scores"], found["labels"]
 
 
 def trace(network: Candidates, example: Tensor, **options: Any) -> bytes:
@@ -44,12 +44,12 @@ def trace(network: Candidates, example: Tensor, **options: Any) -> bytes:
 
 
 def open_session(model: Detector) -> Any:
-    """On one thread: from (N, H, W, 3) bytes to each candidate's box, best score and class."""
+    """On one thread: from (1, H, W, 3) bytes to boxes, scores and labels."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     example = torch.zeros(1, 64, 64, 3, dtype=torch.uint8, device="cpu")
-    axes = {"images": {0: "batch", 1: "height", 2: "width"}}
-    graph = trace(_BestClasses(model), example, dynamic_axes=axes)
+    axes = {"images": {1: "height", 2: "width"}}
+    graph = trace(_Detections(model), example, dynamic_axes=axes)
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

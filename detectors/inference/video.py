@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import av
+import cv2
 import numpy as np
 from av.container import InputContainer, OutputContainer
 from av.video.reformatter import VideoReformatter
@@ -26,6 +27,7 @@ _THIS_FILE_ONLY = {
     "protocol_whitelist": "none",
 }
 _LONGEST_SIDE = 16_384
+_ENCODING = {"preset": "ultrafast", "qp": "23"}  # Rate control would take as long as the rest.
 _TICK = Fraction(1, 90_000)
 # The signs of a display matrix's first two rows, for EXIF's orientations 1 to 8.
 _MATRICES = [(1, 0, 0, 1), (-1, 0, 0, 1), (-1, 0, 0, -1), (1, 0, 0, -1)]
@@ -96,7 +98,7 @@ class VideoWriter:
 
     def __init__(self, container: OutputContainer, source: VideoReader) -> None:
         self._container, self._source = container, source
-        self._stream = container.add_stream("libx264", source.rate, {"preset": "ultrafast"})
+        self._stream = container.add_stream("libx264", source.rate, _ENCODING)
         self._converter = VideoReformatter()
         self.count = 0
 
@@ -110,7 +112,11 @@ class VideoWriter:
             codec.pix_fmt = "yuv444p" if codec.height % 2 or codec.width % 2 else "yuv420p"
             codec.time_base, codec.sample_aspect_ratio = _TICK, self._source.pixel_aspect
             codec.colorspace = 6  # BT.601, by which the frames are converted.
-        frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+        (height, width), layout = pixels.shape[:2], "rgb24"
+        # Ten times as fast as FFmpeg, but it can lose the colour of a small picture's thin lines.
+        if max(height, width) >= 1200 and height % 2 == width % 2 == 0:
+            pixels, layout = cv2.cvtColor(pixels, cv2.COLOR_RGB2YUV_I420), "yuv420p"
+        frame = av.VideoFrame.from_ndarray(pixels, layout)
         frame = self._converter.reformat(frame, codec.width, codec.height, codec.pix_fmt)
         frame.pts, frame.time_base = int(time / _TICK), _TICK
         self._container.mux(self._stream.encode(frame))

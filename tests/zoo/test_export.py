@@ -77,6 +77,7 @@ def test_the_sample_gives_predicts_boxes(exporter, tmp_path, capsys):
     code += f"runpy.run_path({str(SAMPLE)!r}, run_name='__main__')"
     printed = subprocess.check_output([sys.executable, "-c", code, path, picture], text=True)
     boxes = [json.loads(line)["box"] for line in printed.splitlines()]
+    assert boxes
     np.testing.assert_allclose(boxes, detectors.predict(VERSION_1, picture)[0].boxes, atol=0.02)
 
 

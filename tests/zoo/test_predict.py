@@ -243,9 +243,11 @@ def test_a_video_gives_boxes_by_frame_and_keeps_its_uneven_timing(name):
 
 @with_red_finder
 @pytest.mark.parametrize("size", [(8192, 16), (127, 63)])
-def test_a_video_keeps_its_size_and_rate(size):
-    save_video("a.avi", [scene(*size)] * 3)
-    assert find("a.avi") is None
+def test_a_video_keeps_its_size_colours_and_rate(size):
+    save_video("a.avi", [scene(*size, (0, 0, 60, 16))] * 3)
+    assert find("a.avi", "--min-score=1") is None
+    colours = frames_of("out/a.avi.mp4")[2].to_ndarray(format="rgb24")[8, [30, 100]]
+    np.testing.assert_allclose(colours, [[255, 0, 0], [0, 0, 0]], atol=8)
     assert [(frame.width, frame.height) for frame in frames_of("out/a.avi.mp4")] == [size] * 3
     with av.open("out/a.avi.mp4") as container:
         assert container.streams.video[0].average_rate == 10
