@@ -27,8 +27,8 @@ from benchmarks.offline import import_ultralytics
 from benchmarks.records import keep
 
 SIZE = 320
-# Takes a source and a folder for drawings, or None. Gives the number of boxes in each picture.
-Run = Callable[[Any, Path | None], list[int]]
+# Takes a source and a folder for drawings, or None. Gives each picture's scores.
+Run = Callable[[Any, Path | None], list[np.ndarray]]
 
 
 def write_video(path: Path, pictures: list[np.ndarray], width: int, height: int) -> Path:
@@ -44,8 +44,8 @@ def write_video(path: Path, pictures: list[np.ndarray], width: int, height: int)
     return path
 
 
-def peers(pictures: list[np.ndarray], classes: int, boxes: int, folder: Path) -> dict[str, Run]:
-    """YOLO11n in each runtime. Its weights are random, and its threshold leaves `boxes` boxes."""
+def peers(pictures: list[np.ndarray], classes: int, folder: Path) -> dict[str, Any]:
+    """YOLO11n in each runtime. Its weights are random, which changes nothing in its work."""
     ultralytics = import_ultralytics()
     tasks = importlib.import_module("ultralytics.nn.tasks")
     torch.manual_seed(0)
@@ -60,23 +60,27 @@ def peers(pictures: list[np.ndarray], classes: int, boxes: int, folder: Path) ->
     with torch.no_grad():
         network.train()(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
     torch.save({"model": network.eval(), "train_args": {}}, weights := folder / "yolo11n.pt")
-    model = ultralytics.YOLO(weights)
-    found = model([one[..., ::-1].copy() for one in pictures], imgsz=SIZE, conf=1e-4, max_det=50)
-    threshold = float(torch.cat([one.boxes.conf for one in found]).topk(boxes).values[-1])
-
-    def run(model: Any, batch: int, source: Any, out: Path | None) -> list[int]:
-        flags = {"imgsz": shape, "conf": threshold, "batch": batch, "save": bool(out)}
-        cv2.setNumThreads(0)  # As it sets for itself.
-        results = model(source, stream=True, save_dir=out or folder, verbose=False, **flags)
-        return [len(one.boxes) for one in results]
-
-    runs: dict[str, Run] = {"torch": partial(run, model, 1)}
-    runs["torch, batch 8"] = partial(run, ultralytics.YOLO(weights), 8)
+    models = {"torch": ultralytics.YOLO(weights), "torch, batch 8": ultralytics.YOLO(weights)}
     for name, kind in (("ONNX Runtime", "onnx"), ("OpenVINO", "openvino")):
         if importlib.util.find_spec(kind):
             path = ultralytics.YOLO(weights).export(format=kind, imgsz=shape)
-            runs[name] = partial(run, ultralytics.YOLO(path, task="detect"), 1)
-    return runs
+            models[name] = ultralytics.YOLO(path, task="detect")
+
+    def run(name: str, source: Any, out: Path | None, threshold: float) -> list[np.ndarray]:
+        cv2.setNumThreads(0)  # As it sets for itself.
+        flags = {"imgsz": shape, "conf": threshold, "batch": 8 if "batch" in name else 1}
+        results = models[name](source, stream=True, save=bool(out), save_dir=out or folder, **flags)
+        return [one.boxes.conf.numpy() for one in results]
+
+    return {name: partial(run, name) for name in models}
+
+
+def with_as_many_boxes(ours: Run, rivals: dict[str, Any], sources: list[Any]) -> dict[str, Run]:
+    """Gives the peers the threshold that leaves them as many boxes as we find."""
+    count = sum(len(found) for one in sources for found in ours(one, None))
+    scores = np.concatenate([part for one in sources for part in rivals["torch"](one, None, 1e-3)])
+    threshold = float(np.sort(scores)[-count - 1])
+    return {OURS: ours} | {name: partial(run, threshold=threshold) for name, run in rivals.items()}
 
 
 def measure(runs: dict[str, Run], sources: list[Any], draw: bool, rounds: int) -> dict[str, Any]:
@@ -86,8 +90,8 @@ def measure(runs: dict[str, Run], sources: list[Any], draw: bool, rounds: int) -
     for _ in range(rounds):
         for name, run in runs.items():
             with tempfile.TemporaryDirectory() if draw else contextlib.nullcontext() as out:
-                began = time.perf_counter()
-                counts = [n for one in sources for n in run(one, Path(out) if out else None)]
+                folder, began = Path(out) if out else None, time.perf_counter()
+                counts = [len(part) for one in sources for part in run(one, folder)]
                 rates[name].append(len(counts) / (time.perf_counter() - began))
                 if out and not {file.suffix for file in Path(out).iterdir()} - {"", ".json"}:
                     raise SystemExit(f"{name} wrote no drawings")
@@ -110,9 +114,9 @@ def main() -> None:
     (height, width), threads = pictures[0].shape[:2], torch.get_num_threads()
     pipeline = detectors.Pipeline(arguments.weights, image_size=SIZE, device="cpu")
 
-    def ours(source: Any, out: Path | None) -> list[int]:
+    def ours(source: Any, out: Path | None) -> list[np.ndarray]:
         cv2.setNumThreads(-1)  # OpenCV's default.
-        return [len(one.boxes) for one in pipeline.stream(source, out)]
+        return [one.scores for one in pipeline.stream(source, out)]
 
     # One picture a call stays in torch, which so checks the route that long jobs take.
     model = detectors.load(arguments.weights)
@@ -121,21 +125,21 @@ def main() -> None:
         np.testing.assert_allclose(result.boxes, expected.boxes, atol=0.01)
 
     with tempfile.TemporaryDirectory() as temporary:
-        folder, some = Path(temporary), pictures[:: max(len(pictures) // 48, 1)]
-        rivals = peers(some, len(pipeline.class_names), sum(ours(some, None)), folder)
-        runs = {OURS: ours} | rivals
+        folder, some = Path(temporary), pictures[:: max(len(pictures) // 24, 1)]
+        rivals = peers(some, len(pipeline.class_names), folder)
         small = write_video(folder / "small.mp4", some, width, height)
-        large = write_video(folder / "large.mp4", some[::4], 1920, 1080)
-        measure(runs, some[:4], draw=True, rounds=1)
+        large = write_video(folder / "large.mp4", some[::3], 1920, 1080)
+        measure(with_as_many_boxes(ours, rivals, some[:4]), some[:4], draw=True, rounds=1)
         torch.set_num_threads(threads)  # Ultralytics leaves a core idle as it sets up a model.
         cases = {
             f"A folder of {width} x {height} JPEGs": ([arguments.folder], True),
             f"A {width} x {height} video": ([small], True),
             "A 1920 x 1080 video": ([large], True),
-            "One array a call, not drawn": (some, False),
+            "One array a call, not drawn": (some * 2, False),
         }
         figures = {}
         for case, (sources, draw) in cases.items():
+            runs = with_as_many_boxes(ours, rivals, sources)
             figures[case] = measure(runs, sources, draw, arguments.rounds)
             rates, boxes = figures[case]["per_second"], figures[case]["boxes"]
             print(case, *(f"  {k}: {rates[k]:.0f}/s, {boxes[k]:.1f} boxes" for k in runs), sep="\n")
