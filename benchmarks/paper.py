@@ -53,6 +53,7 @@ _SAF_YOLOX = _ablation(
     enhancement=("enhance=False", "+0.61"),
     head=("fields=None", "+2.77"),
     assignment=("prefilter=None m=10", "+2.81"),
+    learning=("learn_fields=False", ""),  # Ours, so under --recipe paper it repeats the baseline.
 )
 PAPERS = {
     **{f"saf-yolox-{size}": _SAF_YOLOX for size in ("nano", "tiny", "s")},

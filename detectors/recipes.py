@@ -52,6 +52,8 @@ class Recipe:
         return self.final_lr + (1 - self.final_lr) * (1 + cosine) / 2
 
 
+# Options of a recipe, and not of the model, so that `create_model` still fits stored state dicts.
+FRACTIONAL = Recipe(options={"summed": True, "learn_fields": True})
 # The R-CNNs start from a trained backbone, and have no BatchNorm to need a large batch.
 FINE_TUNING = Recipe(optimizer="adam", lr=1e-4, batch_size=2, epochs=12)
 

@@ -36,13 +36,14 @@ def _yolox(size: str) -> Entry:
 
 
 def _saf_yolox(size: str) -> Entry:
-    return _yolox(size).variant(
+    model = _yolox(size).variant(
         "Luo, Li and He, doi:10.19734/j.issn.1001-3695.2023.10.0558",
         enhance=True,
         fields=DEFAULT_FIELDS,
         prefilter=1 / 3,
         m="dynamic",
     )
+    return replace(model, default_recipe=recipes.FRACTIONAL)
 
 
 _REDMON = "Redmon and Farhadi, arXiv:1804.02767"

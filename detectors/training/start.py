@@ -36,20 +36,27 @@ def starting_checkpoint(settings: Settings) -> Detector | None:
     return checkpoint.load(path) if ours else None
 
 
-def _inherited_options(settings: Settings, saved: Detector | None, state: State) -> dict[str, Any]:
-    """The options under which the model keeps what its starting weights know."""
+def _starting_options(settings: Settings, saved: Detector | None, state: State) -> dict[str, Any]:
+    """The recipe's, and those under which the model keeps what its starting weights know."""
     assert settings.model
-    network, options = entry(settings.model).network, {}
-    if saved and saved.name == settings.model:
-        # Saved weights are tuned to their fields and anchors, so those are not fitted again.
-        options = dict(saved.options)
-    elif saved and type(saved) is network:
-        options = {k: v for k, v in saved.options.items() if k in ("residual", "learn_fields")}
+    network, paper = entry(settings.model).network, settings.recipe == "paper"
     from_hub = settings.weights is None and issubclass(network, TwoStageDetector)
     has_parts = any(key.startswith(network.paper_parts) for key in state)
+    kept: dict[str, Any] = {}
+    if state and network is Yolox:
+        # A file in the authors' format has no options, so its keys must tell.
+        kept["learn_fields"] = any(key.endswith(".field") for key in state)
+        if has_parts:
+            kept["summed"] = any(".box_pred." in key for key in state)
+    if saved and saved.name == settings.model:
+        # Saved weights are tuned to their fields and anchors, so those are not fitted again.
+        kept |= saved.options
+    elif saved and type(saved) is network:
+        kept |= {k: v for k, v in saved.options.items() if k in ("residual", "learn_fields")}
     if network.paper_parts and (state or from_hub) and not has_parts:
-        options["residual"] = settings.recipe != "paper"
-    return options
+        kept["residual"] = not paper
+    recipe = settings.chosen_recipe().options
+    return kept | recipe if paper else recipe | kept
 
 
 def _fitted(settings: Settings, options: dict[str, Any], sizes: np.ndarray) -> dict[str, Any]:
@@ -69,8 +76,7 @@ def starting_model(settings: Settings, dataset: Dataset, saved: Detector | None)
     path = Path(settings.weights or "") if settings.has_weights() else None
     network = entry(settings.model).network
     state = saved.state_dict() if saved else network.read_foreign_weights(path) if path else {}
-    inherited = _inherited_options(settings, saved, state)
-    options = inherited | settings.chosen_recipe().options | settings.options
+    options = _starting_options(settings, saved, state) | settings.options
     images = training_windows(dataset.split("train"), settings.tile)
     options = _fitted(settings, options, box_sizes(images, settings.image_size))
     torch.manual_seed(settings.seed)

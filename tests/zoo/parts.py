@@ -1,6 +1,6 @@
 """Each paper's baseline, and the options that switch the paper's parts off, from docs/zoo.md."""
 
-_SAF_YOLOX = {"enhance": False, "fields": None, "prefilter": None, "m": 10}
+_SAF_YOLOX = {"enhance": False, "fields": None, "prefilter": None, "m": 10, "learn_fields": False}
 PARTS_OFF = {
     "saf-yolox-nano": _SAF_YOLOX,
     "saf-yolox-tiny": _SAF_YOLOX,

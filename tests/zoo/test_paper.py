@@ -13,6 +13,7 @@ from detectors import create_model
 from detectors.cli.app import _parse_option
 from detectors.data.demo import write_scenes
 from detectors.errors import UserError
+from detectors.registry import entry
 from detectors.training.run_folder import RunFolder
 from tests.zoo.parts import PARTS_OFF
 from tests.zoo.support import run, small_flags
@@ -70,8 +71,10 @@ def test_the_baseline_has_every_part_off_and_each_row_builds_another_model(name)
         for row in paper.PAPERS[name].values()
     ]
     assert (rows[0], rows[-1]) == (PARTS_OFF[name], {})
+    recipe = entry(name).default_recipe.options
     with torch.device("meta"):
-        assert len({str(create_model(name, 1, **row).options) for row in rows}) == len(rows)
+        models = [create_model(name, 1, **recipe | row) for row in rows]
+    assert len({str(model.options) for model in models}) == len(rows)
 
 
 def test_mean_and_spread_by_hand():

@@ -132,7 +132,7 @@ def test_every_command_takes_coco(server, data, tmp_path, capsys):
     model = load(out / "last.safetensors")
     # Every part that began at 0 or on a plain field has moved.
     assert all(one.strength != 0 for one in model.enhancements)
-    assert all(branch.obj_pred.weight.any() for level in model.head.branches for branch in level)
+    assert all(branch.box_pred.weight.any() for level in model.head.branches for branch in level)
     assert (3, 3) not in list(model.learned_fields().values())[:11]  # The backbone and neck.
     assert (out / "fields.png").exists()
     assert run("export", out / "last.safetensors", "--out", tmp_path / "a.onnx") is None
@@ -180,10 +180,20 @@ def test_saf_yolox_starts_as_the_yolox_that_it_is_given_but_not_in_the_papers_re
     assert "--weights coco" in capsys.readouterr().err
 
 
-def test_weights_that_have_the_papers_parts_keep_their_arrangement(data, tmp_path):
-    state = create_model("saf-yolox-nano", 2).state_dict()
-    torch.save(state, path := tmp_path / "saf.pth")
-    torch.testing.assert_close(started(data, "saf-yolox-nano", path).state_dict(), state)
+@pytest.mark.parametrize("options", [{}, {"summed": True, "learn_fields": True}])
+def test_weights_that_have_the_papers_parts_keep_their_arrangement(options, data, tmp_path):
+    model = create_model("saf-yolox-nano", 2, **options)
+    model.class_names, state = ["cargo", "boat"], model.state_dict()
+    torch.save(state, tmp_path / "saf.pth")
+    checkpoint.save(model, tmp_path / "saf.safetensors")
+    for path in tmp_path.glob("saf.*"):
+        torch.testing.assert_close(started(data, "saf-yolox-nano", path).state_dict(), state)
+
+
+@pytest.mark.parametrize(("recipe", "ours"), [("default", True), ("paper", False)])
+def test_from_scratch_only_our_recipe_sums_the_branches_and_learns_fields(recipe, ours, data):
+    model = started(data, "saf-yolox-nano", None, recipe=recipe)
+    assert (model.options["summed"], bool(model.learned_fields())) == (ours, ours)
 
 
 @needs_coco

@@ -100,6 +100,7 @@ def test_a_run_leaves_its_files_and_is_not_overwritten(data, unbroken, capsys):
         "resume.pt",
         "metrics.csv",
         "curves.png",
+        "fields.png",
         "batch.png",
         "run.json",
     }

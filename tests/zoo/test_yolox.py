@@ -43,6 +43,20 @@ def test_every_branch_and_cell_predicts_on_its_own():
     assert (boxes.shape, scores.shape) == ((1, 17_600, 4), (1, 17_600, 2))
 
 
+def test_summed_branches_give_one_box_a_cell_which_starts_at_their_mean_field():
+    fields = [[(2, 4), (8, 16)], [(3, 3)], [(1, 9), (9, 9), (3, 9)]]
+    model = create_model("saf-yolox-nano", 2, fields=fields, summed=True).eval()
+    for name, parameter in model.head.named_parameters():
+        if name.endswith("_pred.weight"):
+            torch.nn.init.zeros_(parameter)
+    boxes, scores = model.candidates(torch.rand(1, 3, 64, 64))
+    sizes = boxes[0, :, 2:] - boxes[0, :, :2]
+    # Geometric means of (width, height), in cells of 8, 16 and 32 pixels.
+    expected = [[8 * 8, 4 * 8]] * 64 + [[3 * 16, 3 * 16]] * 16 + [[9 * 32, 3 * 32]] * 4
+    torch.testing.assert_close(sizes, torch.tensor(expected, dtype=torch.float32))
+    torch.testing.assert_close(scores, torch.full((1, 84, 2), 0.01**2))
+
+
 def test_decoding_by_hand():
     terms = torch.zeros(1, 1, 2, 3, 4)
     terms[0, 0, 1, 2] = torch.tensor([0.5, -0.25, math.log(2), 0])

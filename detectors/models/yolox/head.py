@@ -1,5 +1,7 @@
 """YOLOX's decoupled head, and SAF-YOLOX's multi-branch fractional one."""
 
+import math
+import statistics
 from collections.abc import Sequence
 
 import torch
@@ -51,15 +53,17 @@ class DecoupledHead(nn.Module):
         return torch.cat(outputs, 3)[:, None]
 
 
-class Branch(nn.Module):
-    """Our reading: each tower is one convolution, since a second would widen the field."""
+def _tower(width: int, field: Field, groups: int) -> nn.Module:
+    """Our reading: it is one convolution, since a second would widen the field."""
+    return with_norm_and_silu(FracConv2d(width, width, 3, field=field, groups=groups, bias=False))
 
-    def __init__(self, width: int, num_classes: int, field: Field, groups: int = 1) -> None:
+
+class Branch(nn.Module):
+    """Has a tower for boxes and one for classes, as YOLOX has, and predicts on its own."""
+
+    def __init__(self, width: int, num_classes: int, field: Field, groups: int) -> None:
         super().__init__()
-        self.cls_conv, self.reg_conv = (
-            with_norm_and_silu(FracConv2d(width, width, 3, field=field, groups=groups, bias=False))
-            for _ in range(2)
-        )
+        self.cls_conv, self.reg_conv = _tower(width, field, groups), _tower(width, field, groups)
         self.cls_pred = _rare_event_output(width, num_classes)
         self.reg_pred = OutputConv(width, 4)
         self.obj_pred = _rare_event_output(width, 1)
@@ -69,15 +73,51 @@ class Branch(nn.Module):
         return torch.cat([self.reg_pred(where), self.obj_pred(where), self.cls_pred(what)], 3)
 
 
-class FractionalHead(nn.Module):
-    """Our reading: a level's branches share its stem, and each predicts on its own."""
+class SummedBranches(nn.Module):
+    """Our other reading: a branch is one convolution, and a level's predictions add up to one.
 
-    def __init__(self, width: int, num_classes: int, fields: Fields) -> None:
+    So no branch is taught that an object which another has found is background.
+    """
+
+    def __init__(self, width: int, num_classes: int, fields: Sequence[Field], groups: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(_tower(width, field, groups) for field in fields)
+        # One predictor over all the branches' channels is the sum of one for each.
+        self.box_pred = _rare_event_output(width * len(fields), 5)
+        self.cls_pred = _rare_event_output(width * len(fields), num_classes)
+        # The fields are fitted to this level's objects, so its boxes start at their mean size.
+        log_height, log_width = (
+            statistics.fmean(map(math.log, side)) for side in zip(*fields, strict=True)
+        )
+        assert self.box_pred.bias is not None
+        self.box_pred.bias.data[:4] = torch.tensor([0, 0, log_width, log_height])
+
+    def forward(self, shared: Tensor) -> Tensor:
+        joined = torch.cat([conv(shared) for conv in self.convs], 1).to(self.box_pred.weight.dtype)
+        return torch.cat([self.box_pred(joined), self.cls_pred(joined)], 3)
+
+
+def _branches(
+    width: int, num_classes: int, fields: Fields, summed: bool, groups: int = 1
+) -> nn.ModuleList:
+    """For each level, the modules that each give a prediction in every cell."""
+    return nn.ModuleList(
+        nn.ModuleList(
+            [SummedBranches(width, num_classes, level, groups)]
+            if summed
+            else [Branch(width, num_classes, field, groups) for field in level]
+        )
+        for level in fields
+    )
+
+
+class FractionalHead(nn.Module):
+    """Our reading: a level's branches share its stem."""
+
+    def __init__(self, width: int, num_classes: int, fields: Fields, summed: bool) -> None:
         super().__init__()
         self.stems = _stems(width)
-        self.branches = nn.ModuleList(
-            nn.ModuleList(Branch(width, num_classes, field) for field in level) for level in fields
-        )
+        self.branches = _branches(width, num_classes, fields, summed)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         levels = []
@@ -94,12 +134,11 @@ class ResidualHead(DecoupledHead):
     The towers mix the channels already, so these branches are depthwise, and cost little.
     """
 
-    def __init__(self, width: int, num_classes: int, separable: bool, fields: Fields) -> None:
+    def __init__(
+        self, width: int, num_classes: int, separable: bool, fields: Fields, summed: bool
+    ) -> None:
         super().__init__(width, num_classes, separable)
-        self.branches = nn.ModuleList(
-            nn.ModuleList(Branch(width, num_classes, field, groups=width) for field in level)
-            for level in fields
-        )
+        self.branches = _branches(width, num_classes, fields, summed, groups=width)
         for name, parameter in self.branches.named_parameters():
             if "_pred." in name:
                 nn.init.zeros_(parameter)

@@ -37,6 +37,7 @@ class Yolox(OneStageDetector):
         branches, size_limits, min_field: How `fit_options` chooses fields.
         residual: The enhancement and the branches add to YOLOX, and start by adding nothing.
         learn_fields: True, or some of "backbone" (from stride 8 on), "neck" and "head".
+        summed: A level's branches add up to one prediction, in place of one each.
     """
 
     strides = fitting.STRIDES
@@ -58,6 +59,7 @@ class Yolox(OneStageDetector):
         min_field: float = fitting.MIN_FIELD,
         residual: bool = False,
         learn_fields: bool | Sequence[str] = False,
+        summed: bool = False,
     ) -> None:
         super().__init__(num_classes)
         fitting.check_fitting(branches, size_limits, min_field)
@@ -73,6 +75,7 @@ class Yolox(OneStageDetector):
 
         per_channel = one_of("spatial", spatial, ("shared", "per_channel")) == "per_channel"
         one_of("residual", residual, (True, False))
+        one_of("summed", summed, (True, False))
         self.backbone = PathAggregation(base, separable)
         self.enhancements = nn.ModuleList(
             (ResidualEnhancement if residual else Enhancement)(per_channel)
@@ -83,9 +86,11 @@ class Yolox(OneStageDetector):
         if fields is None:
             self.head = DecoupledHead(4 * base, num_classes, separable)
         elif residual:
-            self.head = ResidualHead(4 * base, num_classes, separable, fitting.parse_fields(fields))
+            self.head = ResidualHead(
+                4 * base, num_classes, separable, fitting.parse_fields(fields), summed
+            )
         else:
-            self.head = FractionalHead(4 * base, num_classes, fitting.parse_fields(fields))
+            self.head = FractionalHead(4 * base, num_classes, fitting.parse_fields(fields), summed)
         self.let_fields_learn(
             learn_fields, backbone="*.dark[345].*", neck="backbone.C3_*", head="head.*"
         )
