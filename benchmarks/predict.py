@@ -144,7 +144,8 @@ def main() -> None:
             rates, boxes = figures[case]["per_second"], figures[case]["boxes"]
             print(case, *(f"  {k}: {rates[k]:.0f}/s, {boxes[k]:.1f} boxes" for k in runs), sep="\n")
     if arguments.keep:
-        keep(arguments.keep, {"model": model.name, "cases": figures}, seed=0)
+        record = {"model": model.name, "rounds": arguments.rounds, "cases": figures}
+        keep(arguments.keep, record, seed=0)
 
 
 if __name__ == "__main__":

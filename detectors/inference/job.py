@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+import torch
 
 from detectors.data.images import open_scene
 from detectors.data.scenes import Scene
-from detectors.errors import UserError, first_line
+from detectors.errors import UserError
 from detectors.inference.annotating import DataSet, open_data_set
 from detectors.inference.finder import Finder
 from detectors.inference.geojson import features
@@ -27,8 +27,6 @@ from detectors.support.files import locked
 from detectors.support.hardware import default_workers
 from detectors.support.threads import map_in_threads
 
-_SAVING: dict[str, dict[str, Any]] = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
-_OVERVIEW_TIFF = {"compression": "jpeg", "quality": 92}
 _COLLECTION = b'{"type": "FeatureCollection", "features": [', b"]}"
 
 
@@ -52,6 +50,7 @@ class Job:
     def __iter__(self) -> Iterator[Result]:
         readings: Counter[str] = Counter()
         mapped = tiles = empty = 0
+        self.notes, self.skipped, self.listings = [], [], ()
         with contextlib.ExitStack() as stack:
             for is_video, group in itertools.groupby(self._start(stack), lambda one: one.is_video):
                 run = (self._run_videos if is_video else self._run_images)(group)
@@ -68,9 +67,7 @@ class Job:
         self.skipped.sort()
         self.notes += (f"{count(n, 'picture')}: {note}." for note, n in sorted(readings.items()))
         if tiles or empty:
-            self.notes.append(
-                f"Looked at {count(tiles, 'tile')}, and skipped {empty} without data."
-            )
+            self.notes += [f"Looked at {count(tiles, 'tile')}, and skipped {empty} without data."]
         self.notes += self.listings[0].notes() if self.listings else []
 
     def _start(self, stack: contextlib.ExitStack) -> list[Source]:
@@ -100,13 +97,16 @@ class Job:
             scene, found, source = item
             with self._skipping(source):
                 if self.draws:
-                    self._save(scene, found, source)
+                    drawing = draw(self.finder, self.heatmap, found, scene)
+                    self._folder.save_picture(drawing, name_drawing(source.name), scene.is_huge)
                 return scene, self._result(source, None, scene, found)
             return None
 
-        # A scene that needs tiles may be gigabytes, so none is read ahead.
-        alone = self.finder.tile or self.total == 1
-        workers = 0 if alone else default_workers(self.finder.predictor.device)
+        # A scene that needs tiles may be gigabytes, so none is read ahead. Two cores are kept
+        # busy by the network, and more threads would only push it out of their caches.
+        device = self.finder.predictor.device
+        few_cores = device.type == "cpu" and torch.get_num_threads() <= 2
+        workers = 0 if self.finder.tile or self.total == 1 or few_cores else default_workers(device)
         results = self.finder.run(filter(None, map_in_threads(read, sources, workers)))
         with contextlib.closing(map_in_threads(finish, results, workers)) as finished:
             for scene, result in filter(None, finished):
@@ -114,17 +114,6 @@ class Job:
                 for listing in self.listings:
                     listing.finish_file(result.image)
                 yield scene, result
-
-    def _save(self, scene: Scene, found: Detections, source: Source) -> None:
-        drawing = Image.fromarray(draw(self.finder, self.heatmap, found, scene))
-        path = self._folder.path / name_drawing(source.name)
-        kind = Image.registered_extensions()[path.suffix.lower()]
-        options = _OVERVIEW_TIFF if kind == "TIFF" and scene.is_huge else _SAVING.get(kind, {})
-        with self._folder.writing(path) as temporary, temporary.open("w+b") as file:
-            try:
-                drawing.save(file, kind, **options)
-            except Exception as error:  # Encoders refuse a picture with errors of several types.
-                raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
 
     def _run_videos(self, sources: Iterable[Source]) -> Generator[tuple[Scene, Result], None, None]:
         for source in sources:
@@ -164,10 +153,8 @@ class Job:
         return open_scene(content, self.finder.predictor.model.rendering)
 
     def _result(self, source: Source, frame: int | None, scene: Scene, found: Detections) -> Result:
-        classes, kept = (
-            self.finder.predictor.model.class_names,
-            scene if self.keeps_pixels else None,
-        )
+        classes = self.finder.predictor.model.class_names
+        kept = scene if self.keeps_pixels else None
         names = [classes[label] for label in found.labels.tolist()]
 
         def drawing() -> np.ndarray:
@@ -197,7 +184,7 @@ class Job:
             yield
         except (UserError, OSError) as error:
             cause = str(error)
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and self.draws:
                 cause = f"cannot make {name_drawing(source.name)}: {error.strerror or error}"
             label = source.content if isinstance(source.content, Path) else source.name
             cause = f"{label}: {cause.removeprefix(f'{label}: ')}"

@@ -10,7 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from detectors.errors import UserError
+import cv2
+import numpy as np
+from PIL import Image
+
+from detectors.errors import UserError, first_line
 from detectors.inference.annotating import DATA_SET
 from detectors.inference.sources import Source, name_drawing
 from detectors.support.files import replacing
@@ -79,6 +83,22 @@ class OutputFolder:
             if (line := self._line(file, temporary)) not in self._written:
                 with (self.path / LEDGER).open("ab") as ledger:
                     ledger.write(b"\n" + line)  # The break comes first, to end a line cut short.
+
+    def save_picture(self, pixels: np.ndarray, name: str, is_overview: bool) -> None:
+        kind = Image.registered_extensions()[os.path.splitext(name)[1].lower()]
+        options: dict[str, Any] = {"compress_level": 1} if kind == "PNG" else {}
+        if kind == "TIFF" and is_overview:
+            options = {"compression": "jpeg", "quality": 92}
+        with self.writing(self.path / name) as temporary, temporary.open("w+b") as file:
+            try:
+                # OpenCV is quicker, but would not say why it refuses a side of over 65,500.
+                if kind == "JPEG" and max(pixels.shape) <= 65_500:
+                    bgr = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+                    file.write(cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 92])[1].data)
+                else:
+                    Image.fromarray(pixels).save(file, kind, **options)
+            except Exception as error:  # Encoders refuse a picture with errors of several types.
+                raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
 
     def _line(self, file: Path, content: Path | None = None) -> bytes:
         digest = hashlib.sha256()

@@ -60,7 +60,7 @@ class Predictor:
 
     Args:
         onnx_after: After this many pictures, a small one-stage model on a CPU moves to ONNX
-            Runtime. That takes half a second, and then under half of torch's time a picture.
+            Runtime. That takes about a second, and then under half of torch's time a picture.
             The model's `min_score` is fixed from then on.
     """
 
@@ -104,7 +104,7 @@ class Predictor:
             session = self._session = self._session or open_session(self.model)
             # Its layers are too small to share between cores, so each core takes whole pictures.
             cores = min(torch.get_num_threads(), 8) if len(more) > 1 else 0
-            yield from map_in_threads(in_onnx, itertools.chain(more, items), cores)
+            yield from map_in_threads(in_onnx, itertools.chain(more, items), cores, cores + 6)
 
     def _fit(self, pixels: np.ndarray) -> _Input:
         inner = resize_long_side(pixels, self.image_size)
