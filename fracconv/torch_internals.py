@@ -37,6 +37,17 @@ def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
+def call_below_autograd(op: Any, arguments: tuple[Any, ...]) -> Any:
+    """A public call of an op first enters its autograd formula in Python, and dispatches again."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op._op(*arguments)
+
+
+def wants_gradient(arguments: tuple[Any, ...]) -> bool:
+    """Asking each argument in Python takes as long as a small kernel."""
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Every public way to check a value waits for the device, or breaks a compiled graph."""
     torch._assert_async(condition, message)

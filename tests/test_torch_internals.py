@@ -85,6 +85,20 @@ def test_dispatch_modes():
     assert internals.dispatch_modes() == []
 
 
+def test_call_below_autograd():
+    x = torch.zeros(1, requires_grad=True)
+    found = internals.call_below_autograd(torch.ops.aten.exp.default, (x,))
+    assert (found.item(), found.requires_grad, x.exp().requires_grad) == (1, False, True)
+
+
+def test_wants_gradient():
+    arguments = torch.ones(1), None, 2.0, torch.ones(1, requires_grad=True)
+    assert internals.wants_gradient(arguments)
+    assert not internals.wants_gradient(arguments[:3])
+    with torch.no_grad():
+        assert not internals.wants_gradient(arguments)
+
+
 def test_assert_on_device():
     internals.assert_on_device(torch.tensor(True), "unseen")
     with pytest.raises(RuntimeError, match="the message"):

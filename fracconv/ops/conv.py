@@ -18,6 +18,7 @@ from fracconv.ops.library import (
     LIBRARY,
     backward_is_native,
     define,
+    differentiable,
     gradients_through,
     register_fallback,
 )
@@ -69,7 +70,7 @@ def frac_conv2d(
         input, groups = _repeat_channels(input, weight.shape[0] // groups), weight.shape[0]
     fields = (field, 1.0, 1.0) if isinstance(field, Tensor) else (None, *field)
     flops.teach_active_counters()
-    output: Tensor = _forward(input, weight, bias, *fields, *stride, groups)
+    output: Tensor = _call(input, weight, bias, *fields, *stride, groups)
     return output
 
 
@@ -141,7 +142,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 register_fallback(_forward, _through_fallback)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, _fake_backward, lib=LIBRARY)
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+_call = differentiable(_forward, _save, _differentiate)
 flops.register_formulas()
 if extensions.load("cuda").module is not None:
     LIBRARY.impl(_forward, routes.forward, "CUDA")

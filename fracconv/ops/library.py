@@ -5,11 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from fracconv import extensions
 from fracconv.autocast import without_autocast
 from fracconv.backends import NATIVE_DEVICES
-from fracconv.torch_internals import is_transformed
+from fracconv.torch_internals import (
+    call_below_autograd,
+    dispatch_modes,
+    is_transformed,
+    wants_gradient,
+)
 
 LIBRARY = torch.library.Library("fracconv", "DEF")
 
@@ -27,6 +33,34 @@ def define(schema: str) -> Any:
 def register_fallback(op: Any, function: Callable[..., Any]) -> None:
     """What a direct call of the op runs on a device that has no kernel."""
     LIBRARY.impl(op, function, "CompositeExplicitAutograd")
+
+
+def differentiable(
+    op: Any, save: Callable[..., None], differentiate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Registers the op's autograd formula, and returns a function that calls the op.
+
+    Where nothing is watching the dispatcher, that function applies the formula itself. It then
+    crosses into C++ once and not twice, which is most of a small call's time.
+    """
+    torch.library.register_autograd(op, differentiate, setup_context=save, lib=LIBRARY)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = call_below_autograd(op, arguments)
+        save(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    formula: Any = type(op.name().replace("::", "_"), (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or has_torch_function(arguments) or dispatch_modes():
+            return op(*arguments)
+        if wants_gradient(arguments):
+            return formula.apply(*arguments)
+        return call_below_autograd(op, arguments)
+
+    return call
 
 
 def backward_is_native(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from fracconv.ops.library import (
     LIBRARY,
     backward_is_native,
     define,
+    differentiable,
     gradients_through,
     register_fallback,
 )
@@ -42,7 +43,7 @@ def batch_norm_silu(input: Tensor, norm: nn.Module, silu: nn.Module | None = Non
     if not (plain_silu and _kernel_applies(input, norm)):
         activation: Callable[[Tensor], Tensor] = nn.functional.silu if silu is None else silu
         return activation(norm(input))
-    results: tuple[Tensor, ...] = _forward(input, norm.weight, norm.bias, norm.eps)
+    results: tuple[Tensor, ...] = _call(input, norm.weight, norm.bias, norm.eps)
     output, mean, variance = results
     _track(norm, mean, variance, input.numel() // input.shape[1])
     return output
@@ -89,10 +90,13 @@ def _fake(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *tensors, ctx.eps = inputs
     ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors, *output[1:])
 
 
-def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 4
     saved = ctx.saved_tensors
     if grad.is_cpu and backward_is_native(grad):
         return *_backward(grad, *saved, ctx.eps), None
@@ -106,4 +110,4 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
 register_fallback(_forward, reference.batch_norm_silu)
 torch.library.register_fake(_forward, lambda input, *_: _fake(input), lib=LIBRARY)
 torch.library.register_fake(_backward, lambda grad, input, *_: _fake(input), lib=LIBRARY)
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+_call = differentiable(_forward, _save, _differentiate)

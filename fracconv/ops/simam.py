@@ -14,6 +14,7 @@ from fracconv.ops.library import (
     LIBRARY,
     backward_is_native,
     define,
+    differentiable,
     gradients_through,
     register_fallback,
 )
@@ -46,7 +47,7 @@ def simam(input: Tensor, e_lambda: float = 1e-4) -> Tensor:
         return simam(input.flatten(2, 3), e_lambda).reshape(input.shape)
     if not runs_natively(input) or (input.is_cuda and not simam_kernels_work(input.device)):
         return fallback.simam(input, e_lambda)
-    output: Tensor = _forward(input, e_lambda)[0]
+    output: Tensor = _call(input, e_lambda)[0]
     return output
 
 
@@ -91,4 +92,4 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
 register_fallback(_forward, _through_fallback)
 torch.library.register_fake(_forward, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(_backward, lambda grad, input, stats: empty_map(input), lib=LIBRARY)
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save, lib=LIBRARY)
+_call = differentiable(_forward, _save, _differentiate)
