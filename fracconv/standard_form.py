@@ -157,15 +157,17 @@ def convolve(
     axes: Sequence[Axis],
     channels: Channels,
     depthwise: Callable[[list[float], list[int]], Any],
+    guard: Callable[[Any], Any] = lambda conv: conv,
 ) -> Any:
     """The convolution, on tensors or on torch.fx's stand-ins for them.
 
     Args:
         weight: As `packed` returns it.
         depthwise: Makes a weight of the given shape, in which every channel has the given kernel.
+        guard: Wraps torch's convolution function.
     """
     (inputs, outputs, groups), dims = channels, len(axes)
-    conv: Any = (F.conv1d, F.conv2d, F.conv3d)[dims - 1]
+    conv = guard((F.conv1d, F.conv2d, F.conv3d)[dims - 1])
     paddings, dilations = [axis.padding for axis in axes], [axis.dilation for axis in axes]
 
     def along(index: int, value: int, elsewhere: int) -> list[int]:
@@ -213,7 +215,12 @@ def convolve(
 
 
 def standard_conv(
-    input: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis], groups: int
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    axes: Sequence[Axis],
+    groups: int,
+    guard: Callable[[Any], Any],
 ) -> Tensor:
     """The same from the taps' own weight."""
 
@@ -223,5 +230,7 @@ def standard_conv(
 
     channels = Channels(int(weight.shape[1]) * groups, int(weight.shape[0]), groups)
     with without_autocast(input.device.type):
-        output: Tensor = convolve(input, packed(weight, axes), bias, axes, channels, depthwise)
+        output: Tensor = convolve(
+            input, packed(weight, axes), bias, axes, channels, depthwise, guard
+        )
     return output

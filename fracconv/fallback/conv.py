@@ -14,7 +14,7 @@ from fracconv.autocast import autocast_conv, without_autocast
 from fracconv.backends import can_read_values, is_eager, is_exporting, is_learning
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
 from fracconv.fallback.costs import Axis, axes_to_sample
-from fracconv.fallback.onednn import in_safe_dtype, safe_conv2d
+from fracconv.fallback.onednn import in_safe_dtype, never_one_wide, safe_conv2d
 from fracconv.fallback.sampling import side_by_side, tap_samples
 from fracconv.fallback.stacking import stacked_taps
 from fracconv.layout import is_channels_last, laid_out_like
@@ -112,7 +112,7 @@ def exported_conv(
     """In any number of dimensions, and in the form that is cheapest for a runtime."""
     axes = cheapest_axes(weight.shape, field, stride, groups)
     tensors = in_safe_dtype(input.dtype, input, weight, bias, groups)
-    return standard_conv(*tensors, axes, groups).to(input.dtype)
+    return standard_conv(*tensors, axes, groups, never_one_wide).to(input.dtype)
 
 
 def growth_of(field: tuple[float, ...] | Tensor) -> Tensor | None:

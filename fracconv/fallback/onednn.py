@@ -4,9 +4,12 @@ In bfloat16 it gets the weight's gradient wrong at some shapes, and never return
 depthwise kernels that are padded by 7 pixels or more. In float32 too, a strided output that is one
 pixel wide can be wrong where a group has a single input channel, and a weight's gradient that
 sums over many pixels rounds more than we promise.
+
+Graphs for ONNX are left as they are, since another runtime will run them.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fracconv.backends import is_eager, is_exporting, is_learning
+from fracconv.torch_internals import constant_when_compiled
 
 # That of a 7 x 7 kernel, the widest that ordinary networks give it.
 SAFE_GROUPED_PADDING = 3
-# The error grows with the root of the pixels summed, and passes 1e-5 at about twice this many.
-MOST_PIXELS_IN_A_SUM = 2**17
+# The error grows with the root of the pixels summed, and at this many is half of what float32 is
+# promised. The CPU kernels keep to the same limit, which a test compares.
+MOST_PIXELS_IN_A_SUM = 2**16
 
 Pair = Sequence[int]
 
@@ -27,11 +32,50 @@ def in_safe_dtype(
     dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """In `dtype`, or in float32 wherever a fault of bfloat16 could strike."""
-    if input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or is_learning(weight)):
+    if input.is_cpu and dtype == torch.bfloat16 and (groups > 1 or _may_learn(weight)):
         dtype = torch.float32
     return input.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
 
 
+@constant_when_compiled
+def _exports_for_torch() -> bool:
+    return is_exporting() and not torch.onnx.is_in_onnx_export()
+
+
+def _may_learn(weight: Tensor) -> bool:
+    """An exported graph can be trained too. A trace must not depend on what requires grad."""
+    return is_learning(weight) or (
+        _exports_for_torch() and (torch.jit.is_tracing() or weight.requires_grad)  # type: ignore[attr-defined]
+    )
+
+
+def _is_surely_wider(input: Tensor, pixels: int) -> bool:
+    """An exported graph may later get other sizes, and must not be tied to this one."""
+    if not is_exporting():
+        return input.shape[-1] > pixels
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
+
+    return not torch.jit.is_tracing() and statically_known_true(input.shape[-1] > pixels)  # type: ignore[attr-defined]
+
+
+def never_one_wide(conv: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Where an output of `conv` could be a wrong single column, it makes one more and drops it."""
+
+    def guarded(
+        input: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, *rest: Any
+    ) -> Tensor:
+        *others, step = stride
+        runs_here = input.is_cpu and (_exports_for_torch() or not is_exporting())
+        if step == 1 or not runs_here or weight.shape[1] != 1 or _is_surely_wider(input, step):
+            return conv(input, weight, bias, stride, *rest)
+        if not is_exporting():
+            step = input.shape[-1]  # It gives the same column, and needs less padding.
+        return conv(F.pad(input, (0, step)), weight, bias, [*others, step], *rest)[..., :-1]
+
+    return guarded
+
+
+@never_one_wide
 def safe_conv2d(
     input: Tensor,
     weight: Tensor,
@@ -42,19 +86,8 @@ def safe_conv2d(
     groups: int,
 ) -> Tensor:
     """conv2d in the weight's dtype, as far as that is safe."""
-    at_risk = stride[1] > 1 and input.is_cpu and not is_exporting() and weight.shape[1] == 1
-    if at_risk and input.shape[3] <= stride[1]:
-        # The one column is also the first at a stride of 1.
-        reach = dilation[1] * (weight.shape[3] - 1) + 1 - padding[1]
-        rest = (stride[0], 1), padding, dilation, groups
-        return safe_conv2d(input[..., :reach], weight, bias, *rest)[..., :1]
     dtype, geometry = weight.dtype, (stride, padding, dilation, groups)
-    if (
-        input.dtype == dtype == torch.float32
-        and input.is_cpu
-        and is_learning(weight)
-        and is_eager(input)
-    ):
+    if input.dtype == dtype == torch.float32 and input.is_cpu and is_learning(weight):
         return _in_short_sums(input, weight, bias, *geometry)
     if input.dtype == dtype != torch.bfloat16:
         return F.conv2d(input, weight, bias, *geometry)
@@ -76,29 +109,32 @@ def _in_short_sums(
     dilation: Pair,
     groups: int,
 ) -> Tensor:
-    """A few images or rows at a time. Autograd then adds up the parts of the weight's gradient."""
+    """A few images, rows or columns at a time. Autograd adds up the weight's gradients."""
     reach = [dilation[axis] * (weight.shape[2 + axis] - 1) + 1 for axis in (0, 1)]
-    rows, columns = (
+    sides = [
         (input.shape[2 + axis] + 2 * padding[axis] - reach[axis]) // stride[axis] + 1
         for axis in (0, 1)
-    )
-    if len(input) * rows * columns <= MOST_PIXELS_IN_A_SUM:
+    ]
+    # A power of two, so that one compiled graph serves many sizes.
+    batch, parts = input.shape[0], 1
+    while batch * sides[0] * sides[1] > parts * MOST_PIXELS_IN_A_SUM:
+        parts *= 2
+    if parts == 1:
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if len(input) > 1:
-        parts = input.split(max(MOST_PIXELS_IN_A_SUM // (rows * columns), 1))
+    if batch >= parts:
         geometry = stride, padding, dilation, groups
-        return torch.cat([_in_short_sums(part, weight, bias, *geometry) for part in parts])
-    padded, band = (
-        F.pad(input, (0, 0, padding[0], padding[0])),
-        max(MOST_PIXELS_IN_A_SUM // columns, 1),
-    )
-    bands = (
-        padded[:, :, top * stride[0] : (top + band - 1) * stride[0] + reach[0]]
-        for top in range(0, rows, band)
-    )
-    return torch.cat(
-        [F.conv2d(one, weight, bias, stride, (0, padding[1]), dilation, groups) for one in bands], 2
-    )
+        some = input.tensor_split(parts)
+        return torch.cat([_in_short_sums(images, weight, bias, *geometry) for images in some])
+    axis = 0 if sides[0] >= parts else 1
+    parts = parts if sides[axis] >= parts else sides[axis]
+    padded = F.pad(input, [0, 0] * (1 - axis) + [padding[axis]] * 2)
+    geometry = stride, (padding[0] * axis, padding[1] * (1 - axis)), dilation, groups
+    cuts = [sides[axis] * part // parts * stride[axis] for part in range(parts + 1)]
+    bands = [
+        padded.narrow(2 + axis, start, end - start - stride[axis] + reach[axis])
+        for start, end in itertools.pairwise(cuts)
+    ]
+    return torch.cat([F.conv2d(band, weight, bias, *geometry) for band in bands], 2 + axis)
 
 
 class _WideGradients(torch.autograd.Function):

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fracconv.autocast import autocast_conv
-from fracconv.backends import is_eager, is_exporting
+from fracconv.backends import is_eager, is_exporting, is_learning
 from fracconv.checks import MAX_SIDE, FieldLike, IntPair, check_conv
 from fracconv.fallback.conv import exported_conv
+from fracconv.fallback.onednn import MOST_PIXELS_IN_A_SUM, never_one_wide
 from fracconv.layout import is_channels_last
 from fracconv.ops.conv import frac_conv2d
 from fracconv.ops.depth import seen_in_depth
@@ -84,7 +85,7 @@ def frac_conv3d(
     if not isinstance(field, Tensor) and is_eager(input) and _conv3d_is_faster(input, weight):
         axes = single_axes(weight.shape[2:], field, stride)
         if all(axis.width <= axis.taps and axis.padding <= MAX_SIDE for axis in axes):
-            return _laid_out(standard_conv(input, weight, bias, axes, groups), last)
+            return _laid_out(standard_conv(input, weight, bias, axes, groups, never_one_wide), last)
 
     if isinstance(field, Tensor):
         field = acting_field(field, weight.shape[2:])
@@ -110,6 +111,8 @@ def _conv3d_is_faster(input: Tensor, weight: Tensor) -> bool:
     """If it needs no more products than there are taps. It makes no copy for each tap in depth."""
     if not input.is_cpu:
         return True
+    if is_learning(weight) and input.numel() > MOST_PIXELS_IN_A_SUM * input.shape[1]:
+        return False  # Its weight's gradient would round too much.
     dense, few = weight.shape[1] == input.shape[1], min(weight.shape[:2]) < _FEWEST_CHANNELS
     large = len(input) > 1 or math.prod(input.shape[:4]) > _LARGEST_SLOW_VOLUME
     return dense and few and large and input.dtype == torch.float32

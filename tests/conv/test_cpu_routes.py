@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fracconv import extensions, frac_conv2d, use_reference
+from fracconv.fallback.onednn import MOST_PIXELS_IN_A_SUM
 from tests.conv.cases import check
 from tests.support import DENSE, DTYPES, assert_within_tolerance, laid_out, value_and_gradients
 
@@ -168,7 +169,15 @@ def test_a_long_sum_stays_away_from_torch(device):
     assert_within_tolerance(found, expected[:, :, None])
 
 
-@pytest.mark.parametrize(("shape", "stride"), [((4, 3, 400, 400), 1), ((1, 3, 2401, 900), (3, 1))])
+@pytest.mark.once_per_kind
+def test_the_fallback_has_the_same_limit_for_a_sum(device):
+    assert extensions.load("cpu").module.longest_sum_through_torch == MOST_PIXELS_IN_A_SUM
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"),
+    [((4, 3, 400, 400), 1), ((1, 3, 2401, 900), (3, 1)), ((1, 3, 1, 1_000_001), (1, 2))],
+)
 def test_the_fallback_cuts_a_long_sum_short(shape, stride):
     torch.manual_seed(0)
     x, weight = torch.randn(shape), torch.randn(8, 3, 3, 3)

@@ -5,8 +5,10 @@ import itertools
 import pytest
 import torch
 
+from fracconv import FracConv2d, frac_conv2d, frac_conv3d
 from fracconv.fallback import conv
 from tests.conv.cases import check
+from tests.support import assert_within_tolerance, laid_out, value_and_gradients
 
 pytestmark = pytest.mark.backends("reference")
 
@@ -36,3 +38,60 @@ def test_a_strided_output_that_is_one_pixel_wide(device, width, dtype, groups):
     """torch's own convolution gets these wrong."""
     options = {"taps": (13, 5) if groups == 1 else (7, 5), "stride": (1, 3), "groups": groups}
     check(device, (2, groups, 8, width), 9 * groups, options["taps"], dtype=dtype, **options)
+
+
+def as_graph(kind, layer, example):
+    if kind == "traced":
+        return torch.jit.trace(layer, example)
+    if kind == "compiled":
+        torch.compiler.reset()
+        return torch.compile(layer, backend="aot_eager", fullgraph=True)
+    width = {"input": {3: torch.export.Dim.DYNAMIC}} if kind == "dynamic" else None
+    return torch.export.export(layer, (example,), dynamic_shapes=width).module(check_guards=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["exported", "dynamic", "traced", "compiled"])
+def test_a_graph_with_an_output_that_is_one_pixel_wide(device, kind):
+    layer = FracConv2d(1, 24, 5, (1, 2), bias=False)
+    x = torch.randn(2, 7, 2, 1).permute(0, 3, 1, 2)
+    graph = as_graph(kind, layer, torch.randn(2, 1, 7, 9) if kind in ("dynamic", "traced") else x)
+    expected = torch.conv2d(x.double(), layer.weight.double(), None, (1, 2), 2)
+    assert_within_tolerance(graph(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["exported", "traced", "compiled"])
+def test_a_graph_that_is_trained_in_bfloat16(device, kind):
+    """torch's own convolution gets this weight's gradient wrong."""
+    layer = FracConv2d(16, 16, 3, 2, bias=False).to(
+        torch.bfloat16, memory_format=torch.channels_last
+    )
+    x = laid_out(torch.randn(3, 16, 2, 1, dtype=torch.bfloat16), "channels_last")
+    graph = as_graph(kind, layer, x)
+    grad = torch.randn(3, 16, 1, 1, dtype=torch.bfloat16)
+    (found,) = torch.autograd.grad(graph(x), list(graph.parameters()), grad)
+    expected = torch.nn.grad.conv2d_weight(x.double(), found.shape, grad.double(), 2, 1)
+    assert_within_tolerance(found, expected)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param("compiled", marks=pytest.mark.slow), "transformed", "volume"]
+)
+def test_a_long_sum_beyond_eager_conv2d(device, kind):
+    torch.manual_seed(0)
+    x, grad = (laid_out(torch.randn(4, size, 550, 550), "channels_last") for size in (3, 8))
+    weight = torch.randn(8, 3, 1, 3)
+
+    def output(weight):
+        if kind == "volume":
+            return frac_conv3d(x[:, :, None], weight[:, :, None], field=(1, 1, 3))[:, :, 0]
+        return frac_conv2d(x, weight, field=(1, 3))
+
+    if kind == "transformed":
+        (found,) = torch.func.vjp(output, weight)[1](grad)
+    else:
+        call = as_graph(kind, output, None) if kind == "compiled" else output
+        found = value_and_gradients(call, [weight], grad)[1]
+    expected = torch.einsum("nohw,nchw->oc", grad.double(), x.double())
+    assert_within_tolerance(found[:, :, 0, 1], expected)

@@ -59,5 +59,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def(
       "set_use_of_torch", [](int use) { use_of_torch = UseOfTorch(use); },
       "When a convolution goes through torch's: 0 where faster, 1 never, 2 where it can.");
+  module.attr("longest_sum_through_torch") = kLongestSum;
   module.attr("compiler") = __VERSION__;
 }

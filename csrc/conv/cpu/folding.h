@@ -22,8 +22,6 @@ inline std::optional<OrdinaryKernel> kernel_for_torch(const ConvParams& params, 
   const bool halves = params.input.dtype == DType::bfloat16;
   if (!halves && params.input.dtype != DType::float32) return {};
   if (params.output.width == 1) return {};
-  // It keeps one running sum, whose error at this length is half of what float32 is promised.
-  constexpr int64_t kLongestSum = 1 << 16;
   const int64_t channels = (backward ? params.output : params.input).channels / params.groups;
   const int64_t pixels = backward ? params.output.batch * params.output.pixels() : 0;
   if (!halves && std::max(pixels, channels * plans.slots()) > kLongestSum) return {};

@@ -19,6 +19,10 @@ struct OrdinaryKernel {
   bool gives_weight_gradient;
 };
 
+// oneDNN keeps one running sum, whose error at this length is half of what float32 is promised.
+// fracconv/fallback/onednn.py has the same limit, which a test compares.
+constexpr int64_t kLongestSum = 1 << 16;
+
 // Tests set the last two, to reach each route on every shape that it serves.
 enum class UseOfTorch { where_faster, never, always };
 inline std::atomic<UseOfTorch> use_of_torch{UseOfTorch::where_faster};
