@@ -10,6 +10,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from detectors import create_model
 from detectors.errors import UserError
 from detectors.models.rcnn.losses import RoiHeadsWithLoss, balanced_l1, smooth_l1
+from detectors.models.rcnn.pooling import RegionPool
 from detectors.models.rcnn.pyramid import GlobalContext
 from detectors.models.rcnn.structured_pyramid import (
     AttentionFusion,
@@ -84,6 +85,28 @@ def test_with_its_parts_off_it_is_torchvisions_model(name, options, build):
         assert len(found["boxes"])
         expected["labels"] -= 1
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("strides", [(16,), (4, 8, 16, 32)])
+@pytest.mark.parametrize("seed", range(3))
+def test_our_pooling_gives_torchvisions_values_and_gradients(strides, seed):
+    torch.manual_seed(seed)
+    maps = {
+        str(level): torch.randn(3, 5, 480 // stride, 672 // stride, requires_grad=True)
+        for level, stride in enumerate(strides)
+    }
+    # From under a pixel to beyond the picture, and one image without any.
+    regions = []
+    for count in (40, 0, 25):
+        low = torch.rand(count, 2) * 700 - 40
+        regions.append(torch.cat([low, low + 2 ** (torch.rand(count, 1) * 11 - 1)], 1))
+    arguments = maps, regions, [(480, 672)] * 3
+    ours = RegionPool(len(strides))(*arguments)
+    theirs = torchvision.ops.MultiScaleRoIAlign(list(maps), 7, 2)(*arguments)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    pull, inputs = torch.randn_like(theirs), list(maps.values())
+    gradients = [torch.autograd.grad(pooled, inputs, pull) for pooled in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=2e-4, rtol=0)
 
 
 @torch.no_grad()

@@ -14,11 +14,12 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import MultiScaleRoIAlign, clip_boxes_to_image
+from torchvision.ops import clip_boxes_to_image
 
 from detectors.errors import UserError, first_line, integer_in, number_in
 from detectors.models.autocast import without_autocast
 from detectors.models.detector import Boxes, Detector, State
+from detectors.models.rcnn.pooling import RegionPool
 
 ASPECT_RATIOS = (0.5, 1.0, 2.0)
 
@@ -64,7 +65,7 @@ class TwoStageDetector(Detector):
             rpn_head=_FloatRpnHead(backbone.out_channels, anchors.num_anchors_per_location()[0]),
             rpn_pre_nms_top_n_test=max(integer_in("proposals", proposals, 1), 1000),
             rpn_post_nms_top_n_test=proposals,
-            box_roi_pool=MultiScaleRoIAlign(["0", "1", "2", "3"][: len(anchor_sizes)], 7, 2),
+            box_roi_pool=RegionPool(len(anchor_sizes)),
             box_predictor=_FloatPredictor(1024, num_classes + 1),
             box_batch_size_per_image=integer_in("rois", rois, 4),
             box_detections_per_img=proposals,
@@ -83,8 +84,7 @@ class TwoStageDetector(Detector):
         maps = {name: features.float() for name, features in maps.items()}
         sizes = [inputs.shape[2:]] * len(images)
         proposals, losses = self.rpn(ImageList(inputs, sizes), maps, targets)
-        # RoIAlign would make this copy for each call, and its backward pass a slower one.
-        return {name: level.contiguous() for name, level in maps.items()}, proposals, sizes, losses
+        return maps, proposals, sizes, losses
 
     def losses(self, images: Tensor, targets: Sequence[Boxes]) -> dict[str, Tensor]:
         shifted = []
