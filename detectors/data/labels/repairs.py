@@ -1,7 +1,6 @@
 """From a reader's labels to the record: each image is checked, and its boxes are put in order."""
 
 import hashlib
-import mmap
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -46,8 +45,11 @@ def make_dataset(labels: Labels, rendering: Rendering, report: Report) -> Datase
 
 
 def _digest(path: Path) -> int:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(2**20):  # A scene may be larger than the memory.
+            digest.update(piece)
+    return int.from_bytes(digest.digest()[:8], "big")
 
 
 def _sample(
