@@ -39,7 +39,7 @@ def choose_tile(samples: Sequence[Sample], image_size: int, asked: int | None) -
         return 0
     say(
         f"Shrinking the pictures to {image_size} pixels would leave the typical object "
-        f"{typical:.1f} across, so they are cut into tiles of that size. --tile 0 turns that off."
+        f"{typical:.1f} across, so they are cut into tiles instead. --tile 0 turns that off."
     )
     return image_size
 

@@ -20,7 +20,7 @@ from detectors.support.hardware import default_workers
 from detectors.support.threads import map_in_threads
 
 T = TypeVar("T")
-_MOST_SHRINKING = 4  # Of a map or a huge scene, unless tiling is turned off.
+_MUCH = 4  # Sooner than shrink it more, we tile a map or a huge scene.
 _NOTHING = Detections(np.zeros((0, 4)), np.zeros(0, np.float32), np.zeros(0, np.int64))
 
 
@@ -52,6 +52,8 @@ class Finder:
                 if scene.is_huge:
                     scale = np.divide((scene.width, scene.height), scene.overview_size())
                     found = found._replace(boxes=found.boxes * np.tile(scale, 2))
+                if self._shrinks_much(scene):
+                    scene.notes += (f"shrunk over {_MUCH} times; --tile finds smaller objects",)
                 yield scene, self._confident(found), tag
 
     def on_samples(self, samples: Sequence[Sample]) -> Iterator[Detections]:
@@ -76,11 +78,14 @@ class Finder:
             np.maximum(part, resize(scores, *part.shape[::-1]), out=part)
         return heat
 
+    def _shrinks_much(self, scene: Scene) -> bool:
+        """With nobody having chosen that."""
+        most = _MUCH * self.predictor.image_size
+        return self.tile is None and max(scene.width, scene.height) > most
+
     def _side(self, scene: Scene) -> int:
-        size = self.predictor.image_size
-        is_large = max(scene.width, scene.height) > _MOST_SHRINKING * size
-        by_default = self.tile is None and is_large and (scene.locate or scene.is_huge)
-        return size if by_default else self.tile or 0
+        by_default = self._shrinks_much(scene) and (scene.locate or scene.is_huge)
+        return self.predictor.image_size if by_default else self.tile or 0
 
     def _confident(self, found: Detections) -> Detections:
         return found.select(found.scores >= self.min_score)

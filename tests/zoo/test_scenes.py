@@ -169,14 +169,16 @@ def test_a_huge_scene_has_an_overview_and_is_tiled_unless_that_is_refused(monkey
 
 def test_by_default_a_large_map_is_tiled_and_a_photograph_is_not(tmp_path):
     pixels = red_boxes(600, 100, box := [301, 31, 302, 32])
-    assert find(open_scene(pixels), None) == []
+    photograph = open_scene(pixels)
+    assert find(photograph, None) == []
+    assert "shrunk over 4 times" in photograph.notes[0]
     path = write_raster(tmp_path / "a.tif", pixels, **UTM)
     assert find(open_scene(path), None) == [box]
     (found,) = finder(None).on_samples([sample(path, (600, 100), [box], [0])])
     assert not len(found.boxes)
 
 
-def test_a_model_keeps_the_scale_of_its_windows():
+def test_a_model_keeps_the_scale_of_its_windows(monkeypatch):
     model = SeesRed(1)
     model.image_size = 320
     assert [tiling_for(model, tile, None) for tile in (None, 512)] == [(None, 320), (512, 320)]
@@ -188,9 +190,9 @@ def test_a_model_keeps_the_scale_of_its_windows():
         (1280, 320),
         (0, 320),
     ]
-    seen = []
+    seen, detect = [], SeesRed.detect
     (small := finder(128)).predictor.model.tile = 128
-    small.predictor.model.register_forward_pre_hook(lambda _, images: seen.extend(images[0]))
+    monkeypatch.setattr(SeesRed, "detect", lambda *a: seen.extend(a[1]) or detect(*a))
     list(small.run([(open_scene(red_boxes(64, 32, [0, 0, 10, 10])), None)]))
     assert (seen[0][0] == 1).sum() == 100
 
