@@ -17,8 +17,8 @@ _BEGINNINGS = {
     rb"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
     rb"(?i).{0,200}<(!doctype html|html)": "an HTML page; download the file, not the page about it",
     rb"\x89HDF": "an HDF5 file, as Keras writes",
-    rb"\xff\xd8\xff|\x89PNG|II[*+]\0|MM\0[*+]": "a picture",
-    rb"[^\0-\x08]+\Z": "a text file",
+    rb"\xff\xd8\xff|\x89PNG|II[*+]\0|MM\0[*+]": "a picture, not weights",
+    rb"[^\0-\x08]+\Z": "a text file, not weights",
     rb"\Z": "empty",
     rb"": "no weights file of any kind that is known here",
 }

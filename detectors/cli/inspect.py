@@ -12,12 +12,14 @@ from detectors.data.labels.coco_export import write_coco
 from detectors.data.record import Kind, Sample, box_sizes, natural_image_size
 from detectors.data.sources import open_dataset
 from detectors.data.splits import for_inspection, twins
+from detectors.data.windows import choose_tile, training_windows
 from detectors.models.clustering import count_distinct, k_means
 from detectors.models.yolox.fields import STRIDES, fit_fields
 from detectors.support import plots
 from detectors.support.console import print_table, printable, say
 
 _COLUMNS = ("images", "boxes", "backgrounds", "ignored")
+_PANELS = 12
 
 
 def inspect(
@@ -50,7 +52,8 @@ def inspect(
         samples = next(iter(dataset.splits.values()))
         paths = plots.paths(out, "boxes", "labels")
         _plot_sizes(samples, image_size or natural_image_size(samples), paths[0])
-        panels = [_panel(one, rendering) for one in _examples(samples)]
+        shown = _examples(samples)
+        panels = [p for one in shown for p in _panels(one, rendering, _PANELS // len(shown))]
         plots.sheet(panels, plots.numbered(dataset.classes), paths[1])
         say(f"Saved {paths[0]}, {paths[1]}")
 
@@ -68,7 +71,8 @@ def _counts(samples: Sequence[Sample], classes: Sequence[str]) -> dict[str, Any]
 
 
 def _plot_sizes(samples: Sequence[Sample], image_size: int, path: Path) -> None:
-    sizes = box_sizes(samples, image_size)
+    windows = training_windows(samples, choose_tile(samples, image_size, None))
+    sizes = box_sizes(windows, image_size)
     marks = {
         f"fields at stride {stride}": np.array(fields)[:, ::-1] * stride
         for stride, fields in zip(STRIDES, fit_fields(sizes, image_size), strict=True)
@@ -84,11 +88,15 @@ def _examples(samples: Sequence[Sample]) -> list[Sample]:
     showing = {label: one for one in shuffled for label in one.labels.tolist()}
     counts = np.bincount(np.concatenate([one.labels for one in samples]))
     ranked = [showing[label] for label in sorted(showing, key=lambda label: counts[label])]
-    return list({one.path: one for one in ranked + shuffled}.values())[:12]
+    return list({one.path: one for one in ranked + shuffled}.values())[:_PANELS]
 
 
-def _panel(sample: Sample, rendering: Rendering) -> plots.Panel:
-    """A part of the picture, if its typical box would otherwise be a speck."""
-    side = max(60 * np.median(sample.boxes[:, 2:] - sample.boxes[:, :2]), 640)
+def _panels(sample: Sample, rendering: Rendering, most: int) -> list[plots.Panel]:
+    """The whole picture, or parts of it if its typical box would be a speck."""
     scene, title = open_scene(sample.path, rendering), [plots.short(sample.path.name)]
-    return plots.close_up(scene, sample.boxes[0], side, title, sample.boxes, sample.labels)
+    boxes, side = sample.boxes, max(sample.width, sample.height)
+    if side > max(60 * (typical := np.median(boxes[:, 2:] - boxes[:, :2])), 640):
+        side, centres = max(15 * int(typical), 320), boxes[:: max(len(boxes) // most, 1)][:most]
+    else:
+        centres = boxes[:1]
+    return [plots.close_up(scene, box, side, title, boxes, sample.labels) for box in centres]

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -124,8 +126,16 @@ def _detect(
     model.prepare_for_scoring()
     tile, size = tiling_for(model, tile, size)
     finder = Finder(Predictor(model, device, size), tile=choose_tile(samples, size, tile))
+    if tile:
+        say(f"Looking in tiles of {tile} pixels, and scoring their merged detections.")
     with progress_bar() as bar:
         return list(bar.track(finder.on_samples(samples), len(samples), description="Detecting"))
+
+
+def _in_turns(errors: Sequence[Mistake]) -> list[Mistake]:
+    """The worst of each class, then the second worst, so that one class cannot fill the sheet."""
+    turns: dict[str | None, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(errors, key=lambda one: next(turns[one.found or one.label]))[:_SHOWN]
 
 
 def _draw_worst(
@@ -138,7 +148,7 @@ def _draw_worst(
 ) -> None:
     """Each with its surroundings, which show whether the model or the label is to blame."""
     misses, others = ([one for one in errors if bool(one.found) == flag] for flag in (False, True))
-    worst, panels = misses[:_SHOWN] + others[:_SHOWN], {}
+    worst, panels = _in_turns(misses) + _in_turns(others), {}
     names: dict[str | None, str] = dict(zip(classes, plots.numbered(classes), strict=True))
     for sample, near in zip(samples, found, strict=True):
         if not (own := [one for one in worst if one.path == sample.path]):
@@ -156,4 +166,4 @@ def _draw_worst(
             side = max(2.5 * (one.box[2] - one.box[0]), 2.5 * (one.box[3] - one.box[1]), 96)
             panels[one] = plots.close_up(scene, one.box, side, lines, np.concatenate(kinds), groups)
     legend = ["labels", "detections", "the miss", "the wrong detection"]
-    plots.sheet([panels[one] for one in worst], legend, path, numbers=False)
+    plots.sheet([panels[one] for one in worst], legend, path)

@@ -78,6 +78,10 @@ def _rows(path: Path) -> list[_Row]:
         names = {coco_id(one["id"]): one.get("name") for one in whole.get("categories") or []}
         for index, item in enumerate(whole["annotations"], 1):
             where = f"{path}, detection {index}"
+            if "box" in item:  # From predict's own predictions.json.
+                x1, y1, x2, y2 = (item["box"][k] for k in range(4))
+                item |= {"image_id": 0, "category_id": 0, "category_name": item["label"]}
+                item |= {"file_name": item["image"], "bbox": (x1, y1, x2 - x1, y2 - y1)}
             image, category = coco_id(item["image_id"]), coco_id(item["category_id"])
             numbers = [number(value, where) for value in (*item["bbox"], item["score"])]
             if len(numbers) != 5 or min(numbers[2:4]) < 0:
@@ -89,7 +93,7 @@ def _rows(path: Path) -> list[_Row]:
             rows.append(
                 _Row(image, category, file and str(file), name and clean_name(name), numbers)
             )
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:
         cause = f"there is no {error}" if isinstance(error, KeyError) else error
         raise UserError(
             f"{where}: {cause}; COCO results are a list of image_id, category_id, bbox and score"

@@ -62,7 +62,7 @@ def short(text: str, most: int = 30) -> str:
 
 def numbered(classes: Sequence[str]) -> list[str]:
     """The number tells classes apart where their names are cut, or the fonts lack their script."""
-    return [f"{label}: {short(name)}" for label, name in enumerate(classes)]
+    return [f"#{label} {short(name)}" for label, name in enumerate(classes)]
 
 
 def learning_curves(log: Sequence[Mapping[str, float]], path: Path) -> None:
@@ -161,9 +161,10 @@ def close_up(
     return Panel(pixels, "\n".join(lines), boxes[inside] * scale, groups[inside])
 
 
-def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path, numbers: bool = True) -> None:
-    """Pictures with their boxes, four to a row. `numbers` writes its group on each box."""
+def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path) -> None:
+    """Pictures with their boxes, four to a row. Where colours repeat, boxes get numbers."""
     groups = sorted({int(group) for panel in panels for group in panel.groups})
+    ambiguous = len({group % len(_BRIGHT) for group in groups}) < len(groups)
     keys = [Patch(color=_BRIGHT[k % len(_BRIGHT)], label=legend[k]) for k in groups]
     rows, below = math.ceil(len(panels) / 4) or 1, 0.3 + 0.22 * math.ceil(len(keys) / 4)
     # In inches: the tallest picture, and a row with its titles.
@@ -180,8 +181,8 @@ def sheet(panels: Sequence[Panel], legend: Sequence[str], path: Path, numbers: b
             for (x1, y1, x2, y2), group in zip(boxes.tolist(), own, strict=True):
                 colour = _BRIGHT[group % len(_BRIGHT)]
                 axes.add_artist(Rectangle((x1, y1), x2 - x1, y2 - y1, fc="none", ec=colour, lw=1.5))
-                if numbers and len(groups) > 1 and len(boxes) <= _MAX_CAPTIONS:
+                if ambiguous and len(boxes) <= _MAX_CAPTIONS:
                     tag = {"facecolor": colour, "pad": 0.5, "linewidth": 0}
                     axes.text(x1, y1, str(group), size=7, va="bottom", bbox=tag)
-        figure.suptitle("" if panels else "None")
+        figure.suptitle("" if panels else "Nothing to show")
         figure.legend(handles=keys, loc="lower center", ncols=4, fontsize=9)

@@ -8,13 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 
+from detectors import evaluate
 from detectors.data.record import Kind
 from detectors.inference.predictor import Detections
 from detectors.scoring.mistakes import mistakes
 from detectors.scoring.precision import score
 from detectors.support import plots
-from tests.zoo.support import sample
+from tests.zoo.support import coloured_box, sample, voc_xml, write
 from tests.zoo.test_scoring import random_scenes
 
 
@@ -94,3 +96,18 @@ def test_no_legend_covers_a_plot_or_is_cut_off(draw, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Figure, "savefig", check)
     draw(tmp_path / "a.png")
+
+
+def test_the_sheet_shows_each_mistake_where_it_is_and_every_class(tmp_path, monkeypatch):
+    boats = [("boat", 20 * k, 0, 20 * k + 15, 15) for k in range(9)]
+    pixels = np.zeros((1000, 3000, 3), np.uint8)
+    pixels[900:908, 2000:2010, 0] = 255
+    write(tmp_path / "a.xml", voc_xml([*boats, ("ship", 2000, 900, 2010, 908)], (3000, 1000)))
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    write(results := tmp_path / ".results.json", "[]")
+    panels = []
+    monkeypatch.setattr(plots, "sheet", lambda shown, *_: panels.extend(shown))
+    monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: path.touch())
+    assert len(evaluate(results, tmp_path, out=tmp_path / ".plots").mistakes) == 10
+    assert ["ship" in panel.title for panel in panels] == [False, True, *[False] * 6]
+    assert panels[1].boxes[-1].tolist() == coloured_box(panels[1].pixels, 0)

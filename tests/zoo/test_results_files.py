@@ -39,6 +39,10 @@ WRITERS = {
     "Windows paths": perfect([rf"C:\val\{stem}.jpg" for stem in IMAGES], 1, 2),
     "after inspect --coco": perfect([1, 2, 3], 1, 2),
     "SAHI": perfect([1, 2, 3], 8, 5, lambda _, name: {"category_name": name}),
+    "predict": [
+        {"image": f"{stem}.jpg", "label": name, "score": 0.5, "box": box}
+        for stem, ((name, *box),) in IMAGES.items()
+    ],
     "a whole file": coco_json(IMAGES, ["ship", "boat"]) | {"annotations": perfect(range(3), 2, 1)},
 }
 
