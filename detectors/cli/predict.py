@@ -23,10 +23,11 @@ def predict(
             bar.update(task, advance=1, total=job.total)
     seconds, added = time.monotonic() - began, job.listings[0].added
     detections, pictures = added["detection"], added["picture"]
+    rate = f"{pictures / seconds:.1f} pictures a second"
     say(
         *job.notes,
         f"Wrote {out}: {count(detections, 'detection')} in "
-        f"{count(pictures, 'picture')}, {pictures / seconds:.1f} pictures a second.",
+        f"{count(pictures, 'picture')}, {rate if pictures >= seconds else f'in {seconds:.0f} s'}.",
         *([f"The labels are in {out / DATA_SET}, with copies of the pictures."] if labels else []),
         *(f"Skipped {failure}" for failure in job.skipped[1:]),
     )

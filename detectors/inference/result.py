@@ -53,16 +53,17 @@ def draw(finder: Finder, heatmap: bool, found: Detections, scene: Scene) -> np.n
         cv2.addWeighted(canvas, 0.55, cv2.cvtColor(colours, cv2.COLOR_BGR2RGB), 0.45, 0, canvas)
     boxes = found.boxes * canvas.shape[1] / scene.width
     line = min(max(max(canvas.shape) // 600, 1), 3)
-    scale = 0.2 + 0.15 * line
-    if scene.is_huge:  # Lines and words must not hide the few pixels that an object has here.
-        boxes, line, scale = boxes + np.array([-3, -3, 3, 3]), 2, 0.35
+    if scene.is_huge:  # Thick lines or words would bury the few pixels that an object has here.
+        boxes, line = boxes + np.array([-2, -2, 2, 2]), 1
     corners, labels = boxes.round().astype(int).tolist(), found.labels.tolist()
     for (x1, y1, x2, y2), label in zip(corners, labels, strict=True):
         cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), _colour(label), line)
+    if scene.is_huge:
+        return canvas
     # The best come last, on top.
     for box, score, label in [*zip(corners, found.scores, labels, strict=True)][::-1]:
         text = f"{finder.predictor.model.class_names[label]} {score:.2f}"
-        _caption(canvas, text, box, _colour(label), scale)
+        _caption(canvas, text, box, _colour(label), 0.2 + 0.15 * line)
     return canvas
 
 

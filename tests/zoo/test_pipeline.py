@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import detectors
+from detectors.data import scenes
 from detectors.data.sources import open_dataset
 from detectors.inference.predictor import Predictor
 from tests.zoo.support import write
@@ -162,6 +163,17 @@ def test_two_images_cannot_share_a_label_file():
     save("in/a.png")
     save("in/a.bmp")
     assert "would share a.txt" in find("in", "--labels=yolo")
+
+
+def test_a_huge_scene_is_drawn_as_an_overview_with_its_boxes_in_place(model, monkeypatch):
+    monkeypatch.setattr(scenes, "_MOST_PIXELS_SHOWN", 10_000)
+    monkeypatch.setattr(scenes, "_OVERVIEW_SIDE", 128)
+    (result,) = detectors.predict(model, scene(512, 256, (200, 80, 280, 120)))
+    assert result.boxes.tolist() == [[200, 80, 280, 120]]
+    drawing = np.asarray(result.draw())
+    rows, columns = np.nonzero(drawing[..., 2])  # A quarter of the size, and two pixels outside.
+    assert drawing.shape == (64, 128, 3)
+    assert (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1) == (48, 18, 72, 32)
 
 
 @pytest.mark.usefixtures("model")
