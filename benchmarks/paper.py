@@ -47,16 +47,24 @@ def _ablation(baseline: str, together: str, **parts: tuple[str, str]) -> dict[st
     return {"baseline": Row(only(None), baseline), **alone, "all": Row([], together)}
 
 
-_SAF_YOLOX = _ablation(
-    "88.6",
-    "93.21",
-    enhancement=("enhance=False", "+0.61"),
-    head=("fields=None", "+2.77"),
-    assignment=("prefilter=None m=10", "+2.81"),
-    learning=("learn_fields=False", ""),  # Ours, so under --recipe paper it repeats the baseline.
-)
+def _saf_yolox() -> dict[str, Row]:
+    """Our default recipe leaves out the paper's assignment, and adds learned fields."""
+    rows = _ablation(
+        "88.6",
+        "93.21",
+        enhancement=("enhance=False", "+0.61"),
+        head=("fields=None", "+2.77"),
+        assignment=("prefilter=None m=10", "+2.81"),
+    )
+    for label, row in rows.items():
+        if label in ("assignment", "all"):
+            row.flags.extend(["--set=prefilter=1/3", "--set=m='dynamic'"])
+        row.flags.append("--set=learn_fields=False")
+    return rows | {"default": Row([])}
+
+
 PAPERS = {
-    **{f"saf-yolox-{size}": _SAF_YOLOX for size in ("nano", "tiny", "s")},
+    **{f"saf-yolox-{size}": _saf_yolox() for size in ("nano", "tiny", "s")},
     "ms-yolov3": _ablation(
         "72.34",
         "+7.9",

@@ -53,7 +53,8 @@ class Recipe:
 
 
 # Options of a recipe, and not of the model, so that `create_model` still fits stored state dicts.
-FRACTIONAL = Recipe(options={"summed": True, "learn_fields": True})
+# The paper's assignment is left out, since it lowered the validation score: see docs/zoo.md.
+FRACTIONAL = Recipe(options={"summed": True, "learn_fields": True, "prefilter": None, "m": 10})
 # The R-CNNs start from a trained backbone, and have no BatchNorm to need a large batch.
 FINE_TUNING = Recipe(optimizer="adam", lr=1e-4, batch_size=2, epochs=12)
 # The original Faster R-CNN's counts of regions. torchvision's, made for a pyramid, cost far more.

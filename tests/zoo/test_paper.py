@@ -77,6 +77,12 @@ def test_the_baseline_has_every_part_off_and_each_row_builds_another_model(name)
     assert len({str(model.options) for model in models}) == len(rows)
 
 
+def test_saf_yoloxs_row_of_all_parts_has_those_that_our_recipe_leaves_out():
+    flags = paper.PAPERS["saf-yolox-s"]["all"].flags
+    options = dict(_parse_option(flag.removeprefix("--set=")) for flag in flags)
+    assert options == {"prefilter": 1 / 3, "m": "dynamic", "learn_fields": False}
+
+
 def test_mean_and_spread_by_hand():
     runs = [{"test": {"ap": ap, "ap50": 0.9}} for ap in (0.4, 0.5, 0.6)]
     row = paper.summary("all", paper.Row([]), runs, "test")
