@@ -70,7 +70,7 @@ def never_one_wide(conv: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return conv(input, weight, bias, stride, *rest)
         if not is_exporting():
             step = input.shape[-1]  # It gives the same column, and needs less padding.
-        return conv(F.pad(input, (0, step)), weight, bias, [*others, step], *rest)[..., :-1]
+        return conv(F.pad(input, (0, step)), weight, bias, [*others, step], *rest)[..., :-1].clone()
 
     return guarded
 
@@ -126,7 +126,8 @@ def _in_short_sums(
         some = input.tensor_split(parts)
         return torch.cat([_in_short_sums(images, weight, bias, *geometry) for images in some])
     axis = 0 if sides[0] >= parts else 1
-    parts = parts if sides[axis] >= parts else sides[axis]
+    if axis == 1 and sides[1] < 2 * parts:
+        parts = max(sides[1] // 2, 1)  # No band may be a single column.
     padded = F.pad(input, [0, 0] * (1 - axis) + [padding[axis]] * 2)
     geometry = stride, (padding[0] * axis, padding[1] * (1 - axis)), dilation, groups
     cuts = [sides[axis] * part // parts * stride[axis] for part in range(parts + 1)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fracconv import FracConv2d, frac_conv2d, frac_conv3d
-from fracconv.fallback import conv
+from fracconv.fallback import conv, onednn
 from tests.conv.cases import check
 from tests.support import assert_within_tolerance, laid_out, value_and_gradients
 
@@ -58,6 +58,17 @@ def test_a_graph_with_an_output_that_is_one_pixel_wide(device, kind):
     graph = as_graph(kind, layer, torch.randn(2, 1, 7, 9) if kind in ("dynamic", "traced") else x)
     expected = torch.conv2d(x.double(), layer.weight.double(), None, (1, 2), 2)
     assert_within_tolerance(graph(x), expected)
+    if kind in ("dynamic", "traced"):
+        assert graph(torch.randn(2, 1, 7, 9)).is_contiguous()
+
+
+def test_a_long_sum_is_never_cut_into_single_columns(device, monkeypatch):
+    monkeypatch.setattr(onednn, "MOST_PIXELS_IN_A_SUM", 16)
+    x = torch.randn(3, 5, 12, 1).permute(0, 3, 1, 2)
+    weight = torch.randn(24, 1, 3, 3, requires_grad=True)
+    geometry = None, (1, 2), (1, 1), (1, 1), 1
+    expected = torch.conv2d(x.double(), weight.double(), *geometry)
+    assert_within_tolerance(onednn.safe_conv2d(x, weight, *geometry), expected)
 
 
 @pytest.mark.filterwarnings("ignore")
