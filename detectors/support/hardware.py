@@ -20,9 +20,9 @@ _MAX_WORKERS = 16
 _MAX_SPARE_BYTES = 4 * 2**30
 
 
-def pick_device(name: str | None) -> torch.device:
+def pick_device(asked: str | torch.device | None) -> torch.device:
     gpus = torch.cuda.device_count()
-    name = name or ("cuda" if gpus else "cpu")
+    name = ("cuda" if gpus else "cpu") if asked in (None, "") else str(asked)
     choices = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if name not in choices:
         raise UserError(f"--device must be {' or '.join(choices)} on this machine; got {name}")

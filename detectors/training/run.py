@@ -61,7 +61,7 @@ def train(
             batch_size, lr, field_rate, seed, recipe, stretch, bands, and a dict of `options`.
     """
     started, asked = started or time.monotonic(), Settings.named(settings)
-    team, folder = Team(pick_device(None if device is None else str(device))), RunFolder(Path(out))
+    team, folder = Team(pick_device(device)), RunFolder(Path(out))
     if workers is None:  # A pool's process may not have children.
         workers = 0 if multiprocessing.current_process().daemon else default_workers(team.device)
     workers = integer_in("--workers", workers, 0)
@@ -114,13 +114,15 @@ def _results(folder: RunFolder, settings: Settings, log: list[Row], notes: list[
 @contextlib.contextmanager
 def _own_globals(device: torch.device) -> Iterator[None]:
     """Sets up the process for training, and leaves it as the caller had it."""
-    gpus = [device] if device.type == "cuda" else []
+    on_gpu = device.type == "cuda"
+    # Seeding reaches every GPU, even from a run on the CPU.
+    gpus = range(torch.cuda.device_count()) if on_gpu or torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as stack:
         stack.callback(cv2.setNumThreads, cv2.getNumThreads())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         cv2.setNumThreads(0)  # The workers are parallel already.
         torch.backends.cudnn.benchmark = True
-        stack.enter_context(torch.cuda.device(device if gpus else -1))
+        stack.enter_context(torch.cuda.device(device if on_gpu else -1))
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.inference_mode(False))  # This turns gradients on too.
         yield

@@ -21,7 +21,11 @@ class Team:
         self.num_processes = int(os.environ.get("WORLD_SIZE", "1"))
         self.alone, on_gpu = self.num_processes == 1, device.type == "cuda"
         if on_gpu and not self.alone:
-            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+            # A launcher that gives each process a machine of its own may not set LOCAL_RANK.
+            index = int(os.environ.get("LOCAL_RANK", device.index or 0))
+            if index >= (count := torch.cuda.device_count()):
+                raise UserError(f"each process needs a GPU, but this machine has only {count}")
+            torch.cuda.set_device(device := torch.device("cuda", index))
         if not self.alone and not distributed.is_initialized():
             distributed.init_process_group("nccl" if on_gpu else "gloo")
             atexit.register(distributed.destroy_process_group)
