@@ -19,6 +19,7 @@ from detectors.inference.predictor import for_inference, pad_multiple
 from detectors.inference.tracing import Candidates, trace
 from detectors.models.detector import Detector
 from detectors.models.one_stage import OneStageDetector
+from detectors.models.rcnn.two_stage import CLASSES_A_REGION
 from detectors.support.console import say
 from detectors.support.files import write_file
 
@@ -112,7 +113,8 @@ def _check(model: Detector, images: Tensor, theirs: Sequence[Tensor]) -> Tensor:
         sound = errors.max() <= max(1, 20 * float(_errors(ours, exact).max()))
     else:
         # Regions are ranked and thinned, so rounding may swap two, or trade one for another.
-        own, other = (boxes.reshape(-1, 4 * model.num_classes) for boxes in (ours[0], theirs[0]))
+        rows = min(model.num_classes, CLASSES_A_REGION)
+        own, other = (boxes.reshape(-1, 4 * rows) for boxes in (ours[0], theirs[0]))
         nearest = torch.cdist(own, other, p=torch.inf).argmin(1)
         in_order = [part[0].unflatten(0, (len(other), -1))[nearest] for part in theirs]
         errors = _errors([part.flatten(0, 1)[None] for part in in_order], ours)

@@ -119,3 +119,20 @@ def test_a_box_that_differs_is_owned_up_to(tmp_path, monkeypatch, capsys):
     assert run("export", VERSION_1, "--out", tmp_path / "a.onnx") is None
     said = capsys.readouterr().err
     assert ("2 of 6 candidate boxes differ" in said, "the same" in said) == (True, False)
+
+
+@torch.no_grad()
+def test_an_rcnns_rows_grow_with_its_classes_only_up_to_20_and_lose_no_detection():
+    torch.manual_seed(0)
+    model = detectors.create_model("faster-rcnn-r50", 300, rois=16, proposals=4).eval()
+    torch.nn.init.zeros_((logits := model.roi_heads.box_predictor.cls_score).weight)
+    logits.bias[1::16] = 9  # 19 classes, of just over 0.05 each.
+    model.roi_heads.nms_thresh, model.roi_heads.detections_per_img = 1, 100
+    (boxes,), (scores,) = model.candidates(images := torch.rand(1, 3, 64, 64))
+    assert scores.shape == (4 * 20, 300)
+    rows, labels = (scores > 0.05).nonzero().T
+    assert labels.tolist() == [*range(0, 300, 16)] * 4
+    (found,) = model(images)
+    assert len(found["boxes"]) > 19
+    same = (torch.cdist(found["boxes"], boxes[rows], torch.inf) < 1e-3).bool()
+    assert (same & (found["labels"][:, None] == labels)).any(1).all()

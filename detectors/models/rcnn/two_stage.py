@@ -22,6 +22,8 @@ from detectors.models.detector import Boxes, Detector, State
 from detectors.models.rcnn.pooling import RegionPool
 
 ASPECT_RATIOS = (0.5, 1.0, 2.0)
+# A region's scores add up to 1, so no more classes than this can reach 0.05.
+CLASSES_A_REGION = 20
 
 
 class _FloatRpnHead(RPNHead):  # type: ignore[misc]
@@ -108,14 +110,19 @@ class TwoStageDetector(Detector):
         return found
 
     def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """For one image. A region has a box for each class, which scores 0 for the others."""
+        """For one image. A region has a row for each of its best classes, 0 for the others."""
         heads, (maps, proposals, sizes, _) = self.roi_heads, self._propose(images)
         pooled = heads.box_roi_pool(maps, proposals, sizes)
         logits, deltas = heads.box_predictor(heads.box_head(pooled))
-        boxes = heads.box_coder.decode_single(deltas, proposals[0])[:, 4:].reshape(1, -1, 4)
-        own_class = torch.eye(self.num_classes, device=images.device)
-        scores = logits.softmax(1)[:, 1:, None] * own_class
-        return clip_boxes_to_image(boxes, sizes[0]), scores.reshape(1, -1, self.num_classes)
+        scores, boxes = (
+            logits.softmax(1)[:, 1:],
+            heads.box_coder.decode_single(deltas, proposals[0]),
+        )
+        # In the order of the classes, so that a near tie does not swap two rows.
+        best = scores.topk(min(self.num_classes, CLASSES_A_REGION)).indices.sort().values[..., None]
+        boxes = boxes.reshape(-1, self.num_classes + 1, 4).gather(1, best.expand(-1, -1, 4) + 1)
+        scores = scores[:, None] * (best == torch.arange(self.num_classes, device=best.device))
+        return clip_boxes_to_image(boxes, sizes[0]).flatten(0, 1)[None], scores.flatten(0, 1)[None]
 
     def with_own_class_outputs(self, state: State) -> State:
         return state | {k: own for k, own in self.state_dict().items() if ".box_predictor." in k}
