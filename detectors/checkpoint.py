@@ -26,9 +26,9 @@ _OPTIONAL = ("tile", "stretch", "bands")
 Weights = str | os.PathLike[str] | Detector
 
 
-def tile_size(value: int | None) -> int | None:
+def tile_size(value: int | None, most: float = MAX_IMAGE_SIZE) -> int | None:
     """Checks --tile: None leaves the choice to us, and 0 keeps pictures whole."""
-    return value and integer_in("--tile, unless 0,", value, 64, MAX_IMAGE_SIZE)
+    return value and integer_in("--tile, unless 0,", value, 32, most)
 
 
 def describe(model: Detector) -> dict[str, str]:

@@ -1,21 +1,22 @@
 """The objects in a picture or scene, whole or in tiles: for validation, eval and predict alike."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from detectors.checkpoint import MAX_IMAGE_SIZE, tile_size
 from detectors.data.geometry import pad_to_square, resize
 from detectors.data.images import open_scene
 from detectors.data.record import Sample
 from detectors.data.scenes import Frame, Scene, crop, tiles_of
-from detectors.errors import UserError
+from detectors.errors import integer_in
 from detectors.inference.predictor import Detections, Predictor
 from detectors.inference.tiling import merge_tiles
 from detectors.models.detector import SCORING_FLOOR, Detector
-from detectors.models.one_stage import OneStageDetector
 from detectors.support.hardware import default_workers
 from detectors.support.threads import map_in_threads
 
@@ -26,9 +27,13 @@ _NOTHING = Detections(np.zeros((0, 4)), np.zeros(0, np.float32), np.zeros(0, np.
 
 def tiling_for(model: Detector, tile: int | None, image_size: int | None) -> tuple[int | None, int]:
     """Fills in the model's own. Other tiles than it was trained on are seen at the same scale."""
-    tile = model.tile if tile is None else tile
+    # Only for such a model does a tile take memory that the picture does not.
+    most = MAX_IMAGE_SIZE if model.tile else math.inf
+    tile = model.tile if tile is None else tile_size(tile, most)
+    if image_size is not None:
+        return tile, integer_in("--image-size", image_size, 32, MAX_IMAGE_SIZE)
     scale = tile / model.tile if tile and model.tile else 1
-    return tile, image_size or round(model.image_size * scale)
+    return tile, int(np.clip(round(model.image_size * scale), 1, MAX_IMAGE_SIZE))
 
 
 @dataclass
@@ -66,8 +71,6 @@ class Finder:
 
     def heat(self, scene: Scene) -> np.ndarray:
         """The score map as bytes, of the overview's size."""
-        if not isinstance(model := self.predictor.model, OneStageDetector):
-            raise UserError(f"--heatmap needs a one-stage model, and {model.name} is not one")
         if not (side := self._side(scene)):
             return self.predictor.heat(scene.overview())
         heat = np.zeros(scene.overview_size()[::-1], np.uint8)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from detectors.checkpoint import Weights, open_model, tile_size
+from detectors.checkpoint import Weights, open_model
 from detectors.data.rendering import Rendering
-from detectors.errors import UserError, integer_in, number_in, one_of
+from detectors.errors import UserError, number_in, one_of
 from detectors.inference.finder import Finder, tiling_for
 from detectors.inference.job import Job
 from detectors.inference.predictor import Predictor
@@ -39,14 +40,13 @@ class Pipeline:
         min_score: float = 0.25,
         tile: int | None = None,
         image_size: int | None = None,
-        device: str | None = None,
+        device: str | torch.device | None = None,
         stretch: tuple[float, float] | None = None,
         bands: tuple[int, ...] | None = None,
         warm_up: bool = True,
     ) -> None:
         detector = open_model(weights, model)
-        size = None if image_size is None else integer_in("image_size", image_size, 32, 8192)
-        tile, size = tiling_for(detector, tile_size(tile), size)
+        tile, size = tiling_for(detector, tile, image_size)
         predictor = Predictor(detector, pick_device(device), size, onnx_after=0 if warm_up else 48)
         predictor.model.rendering = Rendering(stretch, bands).over(detector.rendering)
         self.class_names = list(detector.class_names)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,16 +11,20 @@ import numpy as np
 import torch
 
 from detectors.data.geometry import GREY, as_images, resize, resize_long_side
+from detectors.errors import first_line
 from detectors.inference.tracing import open_session
+from detectors.models.autocast import without_autocast
 from detectors.models.conv_block import ConvBlock
 from detectors.models.detector import Detector
 from detectors.models.one_stage import OneStageDetector
 from detectors.support.hardware import default_workers, use_own_convolutions
 from detectors.support.threads import map_in_threads
+from detectors.support.torch_internals import forward_hooks
 
 T = TypeVar("T")
 _ALL = sys.maxsize
 _SMALL_MODEL = 2_000_000  # Parameters. For wider layers, ONNX Runtime is about as fast as torch.
+_LIBRARIES = ("detectors.", "fracconv.", "torch.nn.modules.", "torchvision.", "timm.")
 
 
 class Detections(NamedTuple):
@@ -42,11 +47,24 @@ class _Input(NamedTuple):
         return Detections(boxes, scores, labels).select((boxes[:, 2:] > boxes[:, :2]).all(1))
 
 
+def is_stock(model: Detector) -> bool:
+    """With no class, hook or patched method of the user's, which folding or tracing would lose."""
+    return all(
+        type(module).__module__.startswith(_LIBRARIES)
+        and not forward_hooks(module)
+        and not any(callable(getattr(type(module), name, None)) for name in vars(module))
+        for module in model.modules()
+    )
+
+
 def for_inference(model: Detector) -> Detector:
-    """A copy with BatchNorm folded into the weights, in evaluation mode and the fastest layout."""
-    model = copy.deepcopy(model).eval().requires_grad_(False)
-    for block in [module for module in model.modules() if isinstance(module, ConvBlock)]:
-        block.fold_batch_norm()
+    """A copy in evaluation mode and the fastest layout. A stock one has its BatchNorm folded."""
+    # A hook that is a method would otherwise report to a copy of its object.
+    hooks = {id(hook): hook for module in model.modules() for hook in forward_hooks(module)}
+    model = copy.deepcopy(model, hooks).eval().requires_grad_(False)
+    if is_stock(model):
+        for block in [module for module in model.modules() if isinstance(module, ConvBlock)]:
+            block.fold_batch_norm()
     return model.to(memory_format=torch.channels_last)
 
 
@@ -59,7 +77,7 @@ class Predictor:
     """Runs in float32, so that validation, `eval` and `predict` all give the same boxes.
 
     Args:
-        onnx_after: After this many pictures, a small one-stage model on a CPU moves to ONNX
+        onnx_after: After this many pictures, a small stock one-stage model on a CPU moves to ONNX
             Runtime. That takes about a second, and then under half of torch's time a picture.
             The model's `min_score` is fixed from then on.
     """
@@ -71,14 +89,17 @@ class Predictor:
         image_size: int | None = None,
         onnx_after: int = _ALL,
     ) -> None:
-        self.model, self.device = for_inference(model).to(device), device
-        use_own_convolutions(self.model, device)
+        self.model, self.device = for_inference(model).to(device, torch.float32), device
+        if stock := is_stock(model):
+            use_own_convolutions(self.model, device)
         self.image_size = image_size or model.image_size
         # On a CPU, a batch that outgrows the cache is slower than a small one.
         pixels_at_once = 640**2 * (16 if device.type == "cuda" else 1)
         self.batch_size = max(pixels_at_once // self.image_size**2, 1)
         small = sum(one.numel() for one in model.parameters()) < _SMALL_MODEL
-        suits_onnx = small and device.type == "cpu" and isinstance(model, OneStageDetector)
+        # A trace cannot follow the limit, which depends on how many detections there are.
+        traceable = isinstance(model, OneStageDetector) and not model.limits_faint_detections
+        suits_onnx = stock and small and traceable and device.type == "cpu"
         self._left_to_torch, self._session = onnx_after if suits_onnx else _ALL, None
 
     def stream(
@@ -100,11 +121,19 @@ class Predictor:
             self._left_to_torch -= len(batch)
             tags, inputs = zip(*batch, strict=True)
             yield from zip(tags, self._in_torch(inputs), strict=True)
-        if more := list(itertools.islice(items, 2)):
+        if not (more := list(itertools.islice(items, 2))):
+            return
+        rest = itertools.chain(more, items)
+        try:
             session = self._session = self._session or open_session(self.model)
+        except Exception as error:  # torch has deprecated its tracer. The boxes do not need it.
+            warnings.warn(f"Staying in PyTorch, which is slower: {first_line(error)}", stacklevel=1)
+            self._left_to_torch = _ALL
+            yield from self.stream(rest, pixels_of)
+        else:
             # Its layers are too small to share between cores, so each core takes whole pictures.
             cores = min(torch.get_num_threads(), 8) if len(more) > 1 else 0
-            yield from map_in_threads(in_onnx, itertools.chain(more, items), cores, cores + 6)
+            yield from map_in_threads(in_onnx, rest, cores, cores + 6)
 
     def _fit(self, pixels: np.ndarray) -> _Input:
         inner = resize_long_side(pixels, self.image_size)
@@ -120,7 +149,9 @@ class Predictor:
         for shape in {one.pixels.shape for one in inputs}:
             alike = {index: one for index, one in enumerate(inputs) if one.pixels.shape == shape}
             images = as_images([one.pixels for one in alike.values()], self.device)
-            for (index, one), output in zip(alike.items(), self.model.detect(images), strict=True):
+            with without_autocast(images):
+                outputs = self.model(images)
+            for (index, one), output in zip(alike.items(), outputs, strict=True):
                 found[index] = one.restore(*(output[k].cpu().numpy() for k in Detections._fields))
         return [found[index] for index in range(len(inputs))]
 

@@ -1,7 +1,7 @@
 """The pictures and videos that predict is given, and the names that they go by."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ def find_sources(
     source: Any, is_output: Callable[[Path, Path], bool] | None, notes: list[str]
 ) -> list[Source]:
     """Files are named from the folder that holds them all, and the rest by their place."""
-    items = [*map(_checked, source if isinstance(source, list | tuple | Iterator) else [source])]
+    items = [*map(_checked, source if isinstance(source, list | tuple) else [source])]
     folders = [one if one.is_dir() else one.parent for one in items if isinstance(one, Path)]
     root = os.path.commonpath([*map(os.path.abspath, folders)] or ["."])
     sources = []
@@ -56,7 +56,9 @@ def _checked(item: Any) -> Any:
     if isinstance(item, np.ndarray | Image.Image):
         return item
     if not isinstance(item, str | os.PathLike):
-        raise UserError(f"a source is a path, a NumPy array or a PIL image; got {type(item)}")
+        raise UserError(
+            f"a source is a path, a NumPy array or a PIL image, or a list of them; got {type(item)}"
+        )
     path = demo_folder() / "images/val" if item == "demo" else Path(item)
     if not os.path.exists(item if item == "" else path):
         raise UserError(f"{item}: no such file or folder")

@@ -77,20 +77,18 @@ class OneStageDetector(Detector):
         self.limits_faint_detections = True
 
     def detect(self, images: Tensor) -> list[Boxes]:
-        boxes, scores = self.candidates(images)
-        rows = zip(boxes, *scores.max(2), strict=True)
-        return [self.select(*one, size=images.shape[2:]) for one in rows]
-
-    def select(self, boxes: Tensor, scores: Tensor, labels: Tensor, size: Sequence[int]) -> Boxes:
-        """One image's detections, from its candidates with the best class of each."""
-        kept = (scores > self.min_score).nonzero()[:, 0]
-        if self.limits_faint_detections and len(kept) > FAINT_RANKS:
-            clear = int((scores > Detector.min_score).sum())
-            kept = scores.topk(max(clear, FAINT_RANKS)).indices
-        kept = kept[batched_nms(boxes[kept], scores[kept], labels[kept], self.nms_iou)]
-        boxes = clip_boxes_to_image(boxes, size)
-        kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(1)]
-        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+        # predict traces this for ONNX Runtime, where a branch on a tensor would be lost.
+        found, (all_boxes, class_scores) = [], self.candidates(images)
+        for boxes, scores, labels in zip(all_boxes, *class_scores.max(2), strict=True):
+            kept = (scores > self.min_score).nonzero()[:, 0]
+            if self.limits_faint_detections and len(kept) > FAINT_RANKS:
+                clear = int((scores > Detector.min_score).sum())
+                kept = scores.topk(max(clear, FAINT_RANKS)).indices
+            kept = kept[batched_nms(boxes[kept], scores[kept], labels[kept], self.nms_iou)]
+            boxes = clip_boxes_to_image(boxes, images.shape[2:])
+            kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(1)]
+            found.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
+        return found
 
     def score_map(self, images: Tensor) -> Tensor:
         """(N, H, W): the best score of any level, branch and class at each pixel."""

@@ -1,6 +1,5 @@
 """`detectors.evaluate`: the scores of weights, or of another tool's results, and their pictures."""
 
-import copy
 import dataclasses
 import itertools
 import os
@@ -11,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from detectors.checkpoint import MAX_IMAGE_SIZE, Weights, open_model, tile_size
+from detectors.checkpoint import Weights, open_model
 from detectors.data.images import Rendering, open_scene
 from detectors.data.record import Dataset, Sample
 from detectors.data.sources import open_dataset
 from detectors.data.splits import for_inspection, for_scoring, split_called
 from detectors.data.windows import choose_tile
-from detectors.errors import UserError, integer_in
+from detectors.errors import UserError
 from detectors.inference.finder import Finder, tiling_for
 from detectors.inference.predictor import Detections, Predictor
 from detectors.models.detector import Detector
@@ -63,15 +62,15 @@ def evaluate(
     The keywords are the flags of `eval`. `verbose` prints the notes, as the command does.
     """
     rendering, seen = Rendering(stretch, bands), None
-    image_size = image_size and integer_in("--image-size", image_size, 32, MAX_IMAGE_SIZE)
     with noting(verbose) as notes:
         if isinstance(weights, Detector) or Path(weights).suffix.lower() != ".json":
-            network = copy.copy(open_model(weights, model))  # The caller's keeps its settings.
-            network.rendering = rendering = rendering.over(network.rendering)
-            chosen_device = pick_device(None if device is None else str(device))
+            network = open_model(weights, model)
+            tile, image_size = tiling_for(network, tile, image_size)
+            predictor = Predictor(network, pick_device(device), image_size)
+            predictor.model.rendering = rendering = rendering.over(network.rendering)
             dataset = _for_model(network, open_dataset(data, rendering), split)
             ((split, samples),) = dataset.splits.items()
-            found = _detect(network, samples, chosen_device, image_size, tile_size(tile))
+            found = _detect(predictor, samples, tile)
             if network.trained_on:
                 seen = sum(one.digest in network.trained_on for one in samples)
         elif image_size or tile or model:
@@ -120,12 +119,9 @@ def _for_results(dataset: Dataset, split: str | None) -> tuple[str, list[Sample]
     return split, sorted(dataset.split(split), key=lambda s: (len(ids[s.path]), ids[s.path]))
 
 
-def _detect(
-    model: Detector, samples: list[Sample], device: torch.device, size: int | None, tile: int | None
-) -> list[Detections]:
-    model.prepare_for_scoring()
-    tile, size = tiling_for(model, tile, size)
-    finder = Finder(Predictor(model, device, size), tile=choose_tile(samples, size, tile))
+def _detect(predictor: Predictor, samples: list[Sample], tile: int | None) -> list[Detections]:
+    predictor.model.prepare_for_scoring()
+    finder = Finder(predictor, tile=choose_tile(samples, predictor.image_size, tile))
     if tile:
         say(f"Looking in tiles of {tile} pixels, and scoring their merged detections.")
     with progress_bar() as bar:

@@ -1,6 +1,6 @@
 """The zoo's only private names of torch. None has a public twin in every release that we support.
 
-tests/zoo/test_step.py checks what each is relied on to do.
+tests/zoo/test_step.py and test_pipeline.py check what each is relied on to do.
 """
 
 import torch
@@ -18,3 +18,7 @@ multiply_each = torch._foreach_mul_
 def cpu_has_bfloat16() -> bool:
     """torch.cpu.get_capabilities is the public way, but torch 2.10 lacks it."""
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def forward_hooks(module: torch.nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

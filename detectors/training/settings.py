@@ -83,7 +83,7 @@ class Settings:
 
     def completed(self, dataset: Dataset, processes: int, on_gpu: bool) -> "Settings":
         recipe, scenes, tile = self.chosen_recipe(), dataset.split("train"), self.tile
-        size = self.image_size or tile or recipe.image_size or natural_image_size(scenes)
+        size = self.image_size or max(tile or recipe.image_size or natural_image_size(scenes), 64)
         tile = tile if self.recipe == "paper" else choose_tile(scenes, size, tile)
         images = training_windows(scenes, tile)
         # A GPU needs more images than that to be busy, but a small data set needs the steps.

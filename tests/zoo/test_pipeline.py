@@ -1,5 +1,6 @@
 """predict in Python, and the labels that it writes."""
 
+import copy
 import json
 import os
 import tracemalloc
@@ -15,7 +16,8 @@ from PIL import Image
 import detectors
 from detectors.data import scenes
 from detectors.data.sources import open_dataset
-from detectors.inference.predictor import Predictor
+from detectors.inference import predictor
+from detectors.inference.predictor import Predictor, is_stock
 from tests.zoo.support import write
 from tests.zoo.test_predict import BOX, NAME, contents, find, model, save, save_video, scene
 
@@ -59,6 +61,7 @@ def test_a_bad_file_is_skipped_in_a_folder_and_raises_when_named(model, capfd):
     ("source", "options", "message"),
     [
         (torch.zeros(3, 64, 64), {}, "a path, a NumPy array or a PIL image"),
+        (iter([scene(64, 64)]), {}, "or a list of them"),  # It may be a camera's, without end.
         (np.zeros((3, 64, 64), np.uint8), {}, "picture-0.png: "),
         (np.zeros((2, 64, 64, 3), np.uint8), {}, "picture-0.png: "),
         ("", {}, "no such file"),
@@ -92,18 +95,30 @@ def test_a_stream_that_is_left_early_frees_its_folder_and_leaves_no_part(model):
     assert not os.path.exists("out")
 
 
-def test_onnx_runtime_gives_torchs_boxes_from_several_threads():
+def lively(name, **options):
+    """Untrained, but with boxes that depend on the picture, and learned fields between pixels."""
     torch.manual_seed(0)
-    network = detectors.create_model("saf-yolox-nano", 3)
-    network.image_size, random = 96, np.random.default_rng(0)
-    for name, parameter in network.named_parameters():
-        if "_pred" in name and "reg" not in name:
+    network = detectors.create_model(name, 3, **options)
+    network.image_size = 96
+    for key, parameter in network.named_parameters():
+        if key.endswith(".field"):
+            torch.nn.init.uniform_(parameter, 1.5, 7)
+        elif "_pred" in key and "reg" not in key:
             torch.nn.init.normal_(parameter, std=0.3)
     for norm in network.modules():
         norm.momentum = 0.5
     network.train().candidates(torch.rand(4, 3, 96, 96))
-    sizes = [(90, 160, 3), (200, 70, 3), (90, 160, 3)] * 3
-    pictures = [random.integers(256, size=size, dtype=np.uint8) for size in sizes]
+    return network
+
+
+def noise(*sizes):
+    random = np.random.default_rng(0)
+    return [random.integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
+
+
+def test_onnx_runtime_gives_torchs_boxes_from_several_threads():
+    network = lively("saf-yolox-nano", summed=True, learn_fields=True)
+    pictures = noise(*[(90, 160), (200, 70), (20, 160)] * 3)
     expected = detectors.predict(network, pictures)
     pipeline = detectors.Pipeline(network)
     assert pipeline._finder.predictor._session
@@ -120,12 +135,80 @@ def test_onnx_runtime_gives_torchs_boxes_from_several_threads():
     assert halfway._session
 
 
+@pytest.fixture(scope="module")
+def nano():
+    return lively("yolox-nano")
+
+
+def test_a_failure_to_trace_costs_only_time(nano, monkeypatch):
+    monkeypatch.setattr(predictor, "open_session", lambda _: 1 / 0)
+    pictures = noise(*[(90, 160)] * 4)
+    halfway = Predictor(nano, torch.device("cpu"), onnx_after=1)
+    with pytest.warns(UserWarning, match="Staying in PyTorch.*division by zero"):
+        assert [index for index, _ in halfway.stream(range(4), pictures.__getitem__)] == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+
+def test_the_callers_autocast_and_precision_change_no_box(nano):
+    (expected,) = detectors.predict(nano, pictures := noise((90, 160)))
+    with torch.autocast("cpu"):
+        (found,) = detectors.predict(copy.deepcopy(nano).double(), pictures)
+    assert len(expected.boxes)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["hook on the model", "hook on a norm", "subclass", "patch"])
+def test_a_users_own_code_runs_for_every_picture(nano, change):
+    class Recorder:
+        calls = 0
+
+        def hook(self, *_):
+            self.calls += 1
+
+    class Counting(type(nano)):
+        def forward(self, images):
+            recorder.hook()
+            return super().forward(images)
+
+    network, recorder = copy.deepcopy(nano), Recorder()
+    if change == "hook on the model":
+        network.register_forward_pre_hook(recorder.hook)
+    elif change == "hook on a norm":
+        network.head.stems[0].bn.register_forward_hook(recorder.hook)
+    elif change == "subclass":
+        network.__class__ = Counting
+    else:
+        network.detect = lambda images: recorder.hook() or nano.eval().detect(images)
+    pipeline = detectors.Pipeline(network)
+    recorder.calls = 0
+    for picture in noise((64, 64), (64, 64)):
+        pipeline(picture)
+    assert recorder.calls == 2
+
+
+def test_our_own_models_keep_the_fast_route():
+    for name in detectors.list_models():
+        if not name.endswith(("-tiny", "-s")):
+            with torch.device("meta"):
+                assert is_stock(detectors.create_model(name, 1)), name
+
+
+@pytest.mark.parametrize("tile", [32, 10_000])
+def test_tiles_may_be_as_small_and_as_large_as_in_the_release(model, tile):
+    (result,) = detectors.predict(model, scene(128, 64, BOX), tile=tile)
+    assert result.boxes.tolist() == [BOX]
+
+
 @pytest.mark.parametrize(
     ("size", "padded"), [((360, 640), (192, 320)), ((1000, 10), (320, 32)), ((9, 9), (320, 320))]
 )
 def test_a_one_stage_model_sees_a_picture_padded_to_its_stride(size, padded):
-    predictor = Predictor(detectors.create_model("yolox-nano", 1), torch.device("cpu"), 320)
-    assert predictor._fit(np.zeros((*size, 3), np.uint8)).pixels.shape[:2] == padded
+    fitter = Predictor(detectors.create_model("yolox-nano", 1), torch.device("cpu"), 320)
+    assert fitter._fit(np.zeros((*size, 3), np.uint8)).pixels.shape[:2] == padded
 
 
 @pytest.mark.parametrize("kind", ["coco", "yolo"])
