@@ -2,10 +2,10 @@
 
 Tools disagree on what its ids stand for: pycocotools means the data's own, and Ultralytics a
 file's stem and a class's place in the list, from 1 or, in older releases, from 0.
+Only the ids may decide between those: the reading that scores best could flatter the tool.
 """
 
-import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -19,11 +19,11 @@ from detectors.data.record import Sample
 from detectors.errors import UserError
 from detectors.inference.predictor import Detections
 from detectors.models.yolox.official import CLASS_NAMES
-from detectors.scoring.precision import score
 from detectors.support.console import say
 
 # For each way to read a column of ids: the number of the image or class that each id then means.
 Readings = dict[str, Mapping[str, int | None]]
+_OWN = "the data's ids"
 
 
 class _Row(NamedTuple):
@@ -49,23 +49,25 @@ def read_results(path: Path, samples: Sequence[Sample], classes: Sequence[str]) 
         if unknown := sorted(set(categories) - set(classes)):
             say(f"Left out the detections of {', '.join(unknown)}: the data has no such class.")
 
-    found, among = {}, f"the {len(samples)} images that are scored; is --split right?"
-    for (image_way, owners), (class_way, labels) in itertools.product(
-        _fitting(by_image, images, f"{path}: image", among).items(),
-        _fitting(by_class, categories, f"{path}: category", f"the {len(classes)} classes").items(),
-    ):
-        order = np.flatnonzero(labels >= 0)[np.argsort(owners[labels >= 0], kind="stable")]
-        parts = np.split(order, owners[order].searchsorted(np.arange(1, len(samples))))
-        way = f"the images of {path.name} as {image_way}, and its categories as {class_way}"
-        found[way] = [Detections(boxes, table[:, 4], labels).select(part) for part in parts]
-    way, *others = found
-    if others:  # Under a wrong reading next to nothing is hit. The usual one wins a close call.
-        ap50 = {k: score(samples, found[k], classes, False).overall["ap50"] or 0 for k in found}
-        way = max(found, key=(ap50 | {way: ap50[way] + 0.01}).__getitem__)
-    say(f"Read {way}.")
-    if empty := sum(not len(one.boxes) for one in found[way]):
+    among = f"the {len(samples)} images that are scored; is --split right?"
+    owners = _fitting(by_image, images, f"{path}: image", among)
+    labels = _fitting(by_class, categories, f"{path}: category", f"the {len(classes)} classes")
+    # Where the data's own ids fit throughout, the file is what COCO defines.
+    is_coco = _OWN in owners and (_OWN in labels or "names" in labels)
+    for ways, what, key in ((owners, "image", "file_name"), (labels, "category", "category_name")):
+        first, *others = ways
+        if others and not is_coco:
+            raise UserError(
+                f"{path}: its {what} ids can be read as {first}, or as {others[0]}, and those "
+                f'disagree; give each detection a "{key}" to settle it'
+            )
+    (image_way, owner), (class_way, label) = (next(iter(one.items())) for one in (owners, labels))
+    say(f"Read the images of {path.name} as {image_way}, and its categories as {class_way}.")
+    order = np.flatnonzero(label >= 0)[np.argsort(owner[label >= 0], kind="stable")]
+    parts = np.split(order, owner[order].searchsorted(np.arange(1, len(samples))))
+    if empty := sum(not len(part) for part in parts):
         say(f"It has no detections for {empty} of the {len(samples)} images.")
-    return found[way]
+    return [Detections(boxes, table[:, 4], label).select(part) for part in parts]
 
 
 def _rows(path: Path) -> list[_Row]:
@@ -117,16 +119,19 @@ def _images(ids: set[str], samples: Sequence[Sample], named: bool) -> Readings:
                 left = {k for k in left if samples[k].path.parts[-depth:][0] == folder}
         return min(left) if len(left) == 1 else None
 
-    files: Readings = {"file names": {given: by_name(given) for given in ids}}
+    places = {given: by_name(given) for given in ids}
+    # train/1.jpg and val/1.jpg are not both the one 1.jpg that is scored.
+    claims = Counter(places.values())
+    files: Readings = {"file names": {k: v for k, v in places.items() if claims[v] == 1}}
     if own := {one.coco.image: index for index, one in enumerate(samples) if one.coco}:
-        return files if named or len(own) < len(samples) else {"the data's ids": own} | files
+        return files if named or len(own) < len(samples) else {_OWN: own} | files
     exported = {str(index + 1): index for index in range(len(samples))}
     return files if named else files | {"the ids of inspect --coco": exported}
 
 
 def _classes(samples: Sequence[Sample], classes: Sequence[str]) -> Readings:
     labels = {name: label for label, name in enumerate(classes)}
-    ways = {"the data's ids": samples[0].coco.categories} if samples[0].coco else {}
+    ways = {_OWN: samples[0].coco.categories} if samples[0].coco else {}
     if list(classes) == CLASS_NAMES:  # Their ids run to 90, with gaps.
         official = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
         ways["COCO's own ids"] = {str(k): name for k, name in enumerate(official)}

@@ -34,11 +34,10 @@ def scored(content, data, folder, **flags):
 
 WRITERS = {
     "Ultralytics": perfect([2, 1, 3], 1, 2, lambda stem, _: {"file_name": f"{stem}.jpg"}),
-    "an older Ultralytics": perfect([2, 1, 3], 0, 1),
+    "an older Ultralytics": perfect(IMAGES, 0, 1),
     "stems as text": perfect(IMAGES, "1", 2.0),
     "Windows paths": perfect([rf"C:\val\{stem}.jpg" for stem in IMAGES], 1, 2),
-    "after inspect --coco": perfect([1, 2, 3], 1, 2),
-    "SAHI": perfect([1, 2, 3], 8, 5, lambda _, name: {"category_name": name}),
+    "SAHI": perfect(IMAGES, 8, 5, lambda _, name: {"category_name": name}),
     "predict": [
         {"image": f"{stem}.jpg", "label": name, "score": 0.5, "box": box}
         for stem, ((name, *box),) in IMAGES.items()
@@ -52,11 +51,33 @@ def test_ids_are_read_as_their_writer_meant_them(data, tmp_path, writer):
     assert scored(WRITERS[writer], data, tmp_path).overall["ap"] == 1
 
 
-def test_ids_from_0_are_told_from_ids_from_1_without_a_0_among_them(data, tmp_path):
-    result = scored(perfect([2, 1, 3], 0, 1)[2:], data, tmp_path)
-    assert [figures["ap"] for figures in result.per_class.values()] == [0, 1]
-    assert result.notes[-2].endswith("its categories as counted from 0, which is boat.")
-    assert result.notes[-1] == "It has no detections for 2 of the 3 images."
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (perfect([2, 1, 3], 1, 2), 'as file names, or as the ids of inspect.*"file_name"'),
+        (perfect(IMAGES, 0, 1)[2:], 'from 1, which is boat, or as counted from 0.*"category_name"'),
+        (perfect(["val/01.jpg", "train/01.jpg", "3.jpg"], 1, 2), "'val/01.jpg' is not exactly"),
+    ],
+)
+def test_ids_that_could_mean_two_things_are_refused(data, tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        scored(content, data, tmp_path)
+
+
+def test_the_ids_of_inspect_count_where_no_name_fits(tmp_path):
+    data = write_yolo(tmp_path / "data", {"val": dict(zip("abc", IMAGES.values(), strict=True))})
+    result = scored(perfect([1, 2, 3], 1, 2)[1:], data, tmp_path)
+    assert result.per_class["ship"]["ap"] == 1
+    assert result.notes[-1] == "It has no detections for 1 of the 3 images."
+
+
+def test_coco_datas_own_ids_count_though_another_reading_would_score_higher(tmp_path):
+    images = {"1": [BOAT], "0": [SHIP]}  # Their ids are 0 and 1.
+    for stem in images:
+        save_image(tmp_path / f"data/{stem}.jpg")
+    write(tmp_path / "data/labels.json", json.dumps(coco_json(images)))
+    by_stem = perfect([1, 9, 0], 1, 2)[::2]
+    assert scored(by_stem, tmp_path / "data", tmp_path).overall["ap"] == 0
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -98,7 +119,7 @@ def test_the_scores_are_those_of_pycocotools(tmp_path, seed):
 )
 def test_a_bad_detection_is_named(data, tmp_path, change, message):
     with pytest.raises(UserError, match=message):
-        scored([WRITERS["stems as text"][0] | change], data, tmp_path)
+        scored([WRITERS["stems as text"][2] | change], data, tmp_path)
 
 
 def test_labels_are_no_results_and_no_detections_score_zero(data, tmp_path):

@@ -28,6 +28,7 @@ from tools.native import ROOT
 
 FLAGS = [
     "--model=saf-yolox-nano",
+    "--set=m=dynamic",
     "--image-size=64",
     "--batch-size=4",
     "--epochs=4",
