@@ -159,3 +159,42 @@ def test_labels_whose_whole_folder_of_images_is_missing_are_counted(tmp_path):
         lay_out(tmp_path, "{split}/images/{name}.jpg", "{split}/labels/{name}.txt") / "val/images"
     )
     assert "Left out 1 label files that have no image." in open_dataset(tmp_path).report.notes
+
+
+@pytest.mark.parametrize(
+    "labels", ["labels/{split}/{name}.txt", "labels/{split}/{name}.xml", "{split}.json"]
+)
+@pytest.mark.parametrize(
+    ("images", "copies"),
+    [
+        ("images", "masks/{split}"),
+        ("JPEGImages", "{split}_thermal"),
+        ("photos", "{split}/SegmentationClass"),
+        ("images_{split}_small", "vis/{split}"),
+        ("rgb/{split}", "."),
+    ],
+)
+def test_a_splits_name_does_not_put_copies_before_the_images(tmp_path, labels, images, copies):
+    lay_out(tmp_path, f"{images}/{{name}}.jpg", f"{copies}/{{name}}.jpg", labels)
+    write(tmp_path / "classes.txt", "boat\nship")
+    dataset = open_dataset(tmp_path)
+    assert contents(dataset) == SCENES
+    for split, samples in dataset.splits.items():
+        assert {one.path.parent for one in samples} == {tmp_path / images.format(split=split)}
+
+
+def test_many_folders_of_masks_do_not_hide_the_images():
+    root, clips = Path("/set"), range(30)
+    images = [root / f"images/{clip}.jpg" for clip in clips]
+    masks = [root / f"masks/clip{clip}/{clip}.png" for clip in clips]
+    wanted = [finding.Wanted(root / f"labels/clip{clip}/x.txt", str(clip)) for clip in clips]
+    assert finding.ImageIndex(root, images + masks).find_all(wanted, Report()) == images
+
+
+def test_masks_do_not_stand_in_for_a_whole_folder_but_a_class_may_be_called_mask(tmp_path):
+    lay_out(tmp_path, "images/{split}/{name}.jpg", "masks/{split}/{name}.png", "labels/{name}.xml")
+    (tmp_path / "images/val").rename(tmp_path / "images/mask")
+    assert [one.path.parent.name for one in open_dataset(tmp_path).splits["train"]].count("mask")
+    shutil.rmtree(tmp_path / "images/mask")
+    with pytest.raises(UserError, match=r"missing from its folder.*masks/val/d\.png"):
+        open_dataset(tmp_path)

@@ -3,6 +3,7 @@
 Folders that repeat each other's names, such as images/ and masks/, are rivals. Among rivals, a
 label file looks only in those that fit it best, by the words in their paths: labels/train goes with
 images/train, and Annotations_test with JPEGImages_test. An image that is not there is missing.
+Sharing a word does not put masks/train before a flat images/.
 """
 
 import functools
@@ -23,9 +24,11 @@ from detectors.errors import UserError
 from detectors.support.files import files_under
 
 # These say what a folder holds, not which part of the data set it is.
-_CONTAINERS = {"images", "image", "imgs", "img", "jpegimages", "pngimages", "data", "obj", "set"}
+_IMAGES = {"images", "image", "imgs", "img", "jpegimages", "pngimages"}
+_CONTAINERS = _IMAGES | {"data", "obj", "set", "horizontal", "bounding", "boxes", "hbb"}
 _CONTAINERS |= {"annotations", "annotation", "annots", "labels", "label", "xmls", "xml", "txt"}
-_CONTAINERS |= {"horizontal", "bounding", "boxes", "hbb"}
+# These say that a folder's pictures were made from others.
+_DERIVED = re.compile(r"masks?|segs?|segmentation.*|gt|depth|vis|visuali[sz].*|overlays?|previews?")
 # More rivals than this are narrowed down first, or comparing them would take quadratic time.
 _FEW = 8
 
@@ -94,7 +97,10 @@ class ImageIndex:
                 rivals |= dict.fromkeys(joined, joined)
         # Folders by each word, by all their words, and by each ending of their path.
         self._by_clue: dict[Sequence[str], set[str]] = defaultdict(set)
+        self._called_images: set[str] = set()
         for place in {*map(os.path.dirname, self.images)}:
+            if _IMAGES.intersection(re.findall("[a-z]+", place.removeprefix(str(folder)).lower())):
+                self._called_images.add(place)
             for clue in (*self._words(place), self._words(place), *_endings(Path(place).parts)):
                 self._by_clue[clue].add(place)
         self._best_folders = functools.cache(self._compare)
@@ -156,16 +162,19 @@ class ImageIndex:
         fit, places = self._best_folders(asker, self._rivals[_suffix(name)][next(iter(named))])
         images = [image for place in sorted(named.keys() & places) for image in named[place]]
         exact = [image for image in images if name in (image.name, image.stem)]
-        return Match(wanted.source, asker, fit, exact or images) if images else None
+        return Match(wanted.source, asker, fit, exact or images) if fit and images else None
 
-    def _compare(self, asker: Asker, places: Set[str]) -> tuple[Fit, set[str]]:
+    def _compare(self, asker: Asker, places: Set[str]) -> tuple[Fit | None, set[str]]:
         """The best fit among the `places`, and those that have it."""
         own = self._words(asker.folder) + words(asker.hint)
         known = {*own, *words("/".join(asker.stated_folders))}
         rarest_first = sorted(known, key=lambda word: (len(self._by_clue[word]), word))
+        wordless = places & self._by_clue[()]
         for clue in (*_endings(asker.stated_folders), own, *rarest_first, ()):
             if len(places) > _FEW:
                 places = places & self._by_clue[clue] or places
+        if not (places := self._originals(places | wordless, asker, known)):
+            return None, set()
 
         def fit(place: str) -> Fit:
             theirs, parts = self._words(place), Path(place).parts
@@ -185,6 +194,18 @@ class ImageIndex:
             places = {p for p, f in fits.items() if f.image_adds_no_words or f.source_adds_no_words}
         best = max(fits[place] for place in places)
         return best, {place for place in places if fits[place] == best}
+
+    def _originals(self, places: Set[str], asker: Asker, known: Set[str]) -> Set[str]:
+        """Without those whose other words mark them as masks and the like."""
+        added = {p: {w for w in self._words(p) if not w.isdigit()} - known for p in places}
+        nearness = {p: len(os.path.commonpath([p, asker.folder])) for p in places}
+        called_images = places & self._called_images
+        # Any word counts against a folder if one that is just called images lies as near.
+        plain = max((nearness[p] for p in called_images if not added[p]), default=0)
+        kept = {p for p in places if not added[p] or p in called_images or nearness[p] > plain}
+        kept = {p for p in kept if not any(map(_DERIVED.fullmatch, added[p]))}
+        # The word may also be a class's, as in images/mask.
+        return kept or (called_images if self._called_images else places)
 
 
 def _endings(folders: Sequence[str]) -> list[str]:
