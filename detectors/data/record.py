@@ -57,6 +57,8 @@ class Repair(Enum):
     SCORE = "scores beside boxes passed over"
     PART = "boxes of parts passed over"
     IGNORED = "boxes marked ignore, neither trained on nor scored"
+    MARKED = "boxes marked difficult or as a crowd in another way than their format's own"
+    WRAPPED = "objects read from inside a wrapper, or from a tag in capitals"
     DELETED = "objects marked deleted dropped"
     SWAPPED = "boxes with swapped corners put in order"
     CLIPPED = "boxes clipped to the image"
@@ -70,7 +72,7 @@ class Repair(Enum):
 
 # Release 0.1.0 read other boxes from such files.
 _SINCE_RELEASE = {Repair.ROTATED, Repair.KEYPOINTS, Repair.COLUMNS, Repair.IGNORED, Repair.DELETED}
-_SINCE_RELEASE |= {Repair.REPEATED, Repair.TURNED, Repair.NOT_TURNED}
+_SINCE_RELEASE |= {Repair.REPEATED, Repair.TURNED, Repair.NOT_TURNED, Repair.MARKED, Repair.WRAPPED}
 
 
 @dataclass

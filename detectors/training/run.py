@@ -166,7 +166,8 @@ def _resumed_run(
     model = checkpoint.rebuild(out / "resume.pt", state["description"], state["model"])
     dataset, changes = _training_data(data, settings, team, state), asked.differences_from(settings)
     if dataset.fingerprint() != state["data"]:
-        if "holds_out_by_seed" not in state and dataset.report.changed_since_release():
+        read_otherwise = "holds_out_by_seed" not in state and dataset.report.changed_since_release()
+        if read_otherwise and {*dataset.classes} <= {*model.class_names}:
             say("The run began before these repairs were made, so its data cannot be compared.")
         else:
             changes.append("the data has other images, boxes or classes")

@@ -1,6 +1,7 @@
 """Whatever changes a box's meaning is applied and counted. The ship is at 40, 36, 60, 44."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -120,8 +121,8 @@ def test_coco_attributes(tmp_path, change, box, repair, kind):
 @pytest.mark.parametrize(
     ("item", "box", "repair"),
     [
-        (f"<objects><object><name>s</name>{BNDBOX}</object></objects>", SHIP, None),
-        (f"<Object><Name>s</Name>{BNDBOX.upper()}</Object><!-- note -->", SHIP, None),
+        (f"<objects><object><name>s</name>{BNDBOX}</object></objects>", SHIP, "wrapper"),
+        (f"<Object><Name>s</Name>{BNDBOX.upper()}</Object><!-- note -->", SHIP, "capitals"),
         (f"<object><name>s</name>{BNDBOX.replace('0<', '0,0<')}</object>", SHIP, None),
         (f"<object><name>s</name>{BNDBOX}</object>" * 2, SHIP, "repeated"),
         (
@@ -290,3 +291,23 @@ def test_the_report_knows_which_repairs_the_release_did_not_make(tmp_path, item,
     write(write_voc(tmp_path, ONE_SHIP) / "Annotations/a.xml", xml)
     report = open_dataset(tmp_path).report
     assert (len(report.counts()), report.changed_since_release()) == (1, changed)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        (r"(?s)<object>.*</object>", r"<objects>\g<0></objects>", True),
+        ("object>", "Object>", True),
+        ("</name>", "</name><Difficult>1</Difficult>", True),
+        ("</name>", "</name><difficult>yes</difficult>", True),
+        ("</name>", "</name><difficult>1</difficult>", False),
+        ('"bbox"', '"difficult": 1, "bbox"', True),
+        ('"bbox"', '"attributes": {"iscrowd": true}, "bbox"', True),
+        ('"bbox"', '"iscrowd": 1, "bbox"', False),
+    ],
+)
+def test_so_it_does_for_objects_and_marks_that_the_release_passed_over(tmp_path, old, new, changed):
+    write_, file = (write_coco, "*/*train*.json") if '"' in old else (write_voc, "*/b.xml")
+    (path,) = write_(tmp_path).glob(file)
+    path.write_text(re.sub(old, new, path.read_text(), count=1 if '"' in old else 0))
+    assert open_dataset(tmp_path).report.changed_since_release() == changed

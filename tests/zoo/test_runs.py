@@ -77,6 +77,9 @@ def test_a_released_run_refuses_other_data_unless_the_labels_are_now_repaired(
     write(rectangles / "00.txt", "0 .5 .5 .1 .1\n")
     assert "data has other" in run("train", rectangles, "--out", released_run, "--resume")
     write(rectangles / "00.txt", "0 .5 .5 .1 .1\n" * 2)
+    write(rectangles / "data.yaml", "train: .\nnames: [ship, more]\n")
+    assert "data has other" in run("train", rectangles, "--out", released_run, "--resume")
+    write(rectangles / "data.yaml", "train: .\nnames: [ship]\n")
     assert run("train", rectangles, "--out", released_run, "--resume", "--workers=0") is None
     assert "cannot be compared" in capsys.readouterr().err
 

@@ -44,7 +44,10 @@ class Annotation:
         return centred((x1 + x2) / 2, (y1 + y2) / 2, across, down)
 
     def add(self, box: Box, attributes: Mapping[str, object], where: str) -> None:
-        """Applies what COCO or VOC says beside a box. The keys are lower case."""
+        """Applies what COCO or VOC says beside a box. The keys are lower case.
+
+        The box comes with the kind that its format's own tag gives it.
+        """
 
         def text(key: str) -> str:
             return str(attributes.get(key) or "").strip().lower()
@@ -64,6 +67,8 @@ class Annotation:
             kind = Kind.DIFFICULT
         elif text("iscrowd") in yes:
             kind = Kind.CROWD
+        if kind != box.kind and text("ignore") not in yes:
+            self.repairs.append(Repair.MARKED)
         self.boxes.append(Box(box.name, corners, kind, box.area))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from detectors.data.labels.annotations import Annotation, Box, Corners, Groups, Labels, distinct
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.labels.text import class_name, clean_name, not_utf_8, number
-from detectors.data.record import CocoIds, Report
+from detectors.data.record import CocoIds, Kind, Report
 from detectors.data.splits import ALL, split_of_json
 from detectors.errors import UserError
 
@@ -102,7 +102,8 @@ def _annotations(content: Json, categories: Sequence[Json], path: Path) -> list[
         if (label := names.get(coco_id(item["category_id"]))) is None:
             raise UserError(f"{where}: no category has the id {item['category_id']}")
         area = number(item.get("area") or 0, f"{where}, area")
-        box = Box(label, _corners(owner, item, where), area=area if area > 0 else math.nan)
+        kind = Kind.CROWD if coco_id(item.get("iscrowd")) in ("1", "True") else Kind.ORDINARY
+        box = Box(label, _corners(owner, item, where), kind, area if area > 0 else math.nan)
         more = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
         attributes = {key.lower(): value for key, value in (item | more).items()}
         owner.add(box, attributes, where)

@@ -11,7 +11,7 @@ from detectors.data.labels.annotations import Annotation, Box, Corners, Labels, 
 from detectors.data.labels.finding import ImageIndex, Wanted
 from detectors.data.labels.pairing import Pairing
 from detectors.data.labels.text import class_name, number, refuse_other_format
-from detectors.data.record import Repair, Report
+from detectors.data.record import Kind, Repair, Report
 from detectors.data.splits import split_of_list
 from detectors.errors import UserError
 
@@ -61,7 +61,10 @@ def _parse(path: Path) -> Element:
     for element in tree.iter():
         if not isinstance(element.tag, str):
             raise UserError(f"{path}: Entities are not expanded; write out {element.text}")
-        element.tag = element.tag.rpartition("}")[2].lower()
+        tag = element.tag.rpartition("}")[2]
+        element.tag = tag.lower()
+        if tag != tag.lower():
+            element.set("capitals", "")
     return tree
 
 
@@ -85,7 +88,12 @@ def _fill(one: Annotation, tree: Element) -> None:
             attributes[attribute.findtext("name", "").lower()] = attribute.findtext("value")
         if item.find("bndbox") is None:
             attributes.pop("angle", None)  # The outline has it already.
-        one.add(Box(name, _corners(one, item, where)), attributes, where)
+        if item.getparent() is not tree or "capitals" in item.attrib:
+            one.repairs.append(Repair.WRAPPED)
+        mark = item.find("difficult")
+        hard = mark is not None and not mark.attrib and (mark.text or "").strip() == "1"
+        kind = Kind.DIFFICULT if hard else Kind.ORDINARY
+        one.add(Box(name, _corners(one, item, where), kind), attributes, where)
     owners = [box.getparent().tag for box in tree.iter("bndbox")]
     if {*owners} - {"object", "part"}:
         raise UserError(f"{one.source}: a <bndbox> lies in no <object>")
