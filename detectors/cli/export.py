@@ -62,6 +62,8 @@ def export(weights: Path, out: Path, model: str | None = None) -> None:
         if differing.any()
         else f"Wrote {out}. ONNX Runtime gives the same boxes and scores as PyTorch."
     )
+    if detector.tile:
+        say(f"It was trained on tiles of {detector.tile} pixels, so give it one tile at a time.")
 
 
 def _export(network: Candidates) -> onnx.ModelProto:

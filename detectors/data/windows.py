@@ -33,15 +33,18 @@ def choose_tile(samples: Sequence[Sample], image_size: int, asked: int | None) -
     least = _LARGE * max(image_size, 640)
     large = [one for one in samples if max(one.width, one.height) > least]
     sides = np.sqrt(box_sizes(large, image_size).prod(1)) if large else []
-    if asked is not None or 2 * len(sides) <= len(box_sizes(samples, image_size)):
+    if asked or 2 * len(sides) <= len(box_sizes(samples, image_size)):
         return asked
     if (typical := np.median(sides)) >= _LEAST_OBJECT:
         return 0
     say(
         f"Shrinking the pictures to {image_size} pixels would leave the typical object "
         f"{typical:.1f} across, so they are cut into tiles instead. --tile 0 turns that off."
+        if asked is None
+        else f"Shrunk whole, the pictures leave the typical object {typical:.1f} pixels across; "
+        f"--tile {image_size} keeps it at full size."
     )
-    return image_size
+    return image_size if asked is None else 0
 
 
 def training_windows(samples: Sequence[Sample], tile: int | None) -> list[Sample]:

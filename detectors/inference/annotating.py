@@ -36,6 +36,9 @@ class DataSet:
         with replacing(path := self.folder / "images" / _flat(name), False) as temporary:
             if isinstance(source.content, Path) and not source.is_video:
                 shutil.copyfile(source.content, temporary)
+                for suffix in (".aux.xml", ".msk"):  # They say which pixels have no data.
+                    if os.path.isfile(sidecar := f"{source.content}{suffix}"):
+                        shutil.copyfile(sidecar, f"{path}{suffix}")
             else:
                 pixels = scene.window((0, 0, scene.width, scene.height))
                 Image.fromarray(pixels).save(temporary, quality=95)

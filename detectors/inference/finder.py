@@ -10,15 +10,13 @@ import numpy as np
 
 from detectors.checkpoint import MAX_IMAGE_SIZE, tile_size
 from detectors.data.geometry import pad_to_square, resize
-from detectors.data.images import open_scene
+from detectors.data.images import open_scene, read_picture
 from detectors.data.record import Sample
 from detectors.data.scenes import Frame, Scene, crop, tiles_of
 from detectors.errors import integer_in
 from detectors.inference.predictor import Detections, Predictor
 from detectors.inference.tiling import merge_tiles
 from detectors.models.detector import SCORING_FLOOR, Detector
-from detectors.support.hardware import default_workers
-from detectors.support.threads import map_in_threads
 
 T = TypeVar("T")
 _MUCH = 4  # Sooner than shrink it more, we tile a map or a huge scene.
@@ -53,21 +51,22 @@ class Finder:
             if side:
                 yield from ((scene, self._in_tiles(scene, side), tag) for scene, tag in alike)
                 continue
-            for (scene, tag), found in self.predictor.stream(alike, lambda one: one[0].overview()):
-                if scene.is_huge:
-                    scale = np.divide((scene.width, scene.height), scene.overview_size())
-                    found = found._replace(boxes=found.boxes * np.tile(scale, 2))
-                if self._shrinks_much(scene):
+            results = self.predictor.stream(alike, lambda p: p[0].overview(), lambda p: _size(p[0]))
+            for (scene, tag), found in results:
+                # A model's own 0 may only mean that its training pictures had large objects.
+                if self._shrinks_much(scene) and (
+                    self.tile is None or self.predictor.model.tile == 0
+                ):
                     scene.notes += (f"shrunk over {_MUCH} times; --tile finds smaller objects",)
                 yield scene, self._confident(found), tag
 
     def on_samples(self, samples: Sequence[Sample]) -> Iterator[Detections]:
         """Their labels have settled whether to tile, so None is no here."""
-        finder = Finder(self.predictor, self.min_score, self.tile or 0)
-        rendering, device = self.predictor.model.rendering, self.predictor.device
-        workers = 0 if self.tile else default_workers(device)  # A scene may fill the memory.
-        scenes = map_in_threads(lambda one: (open_scene(one.path, rendering), 0), samples, workers)
-        return (found for _, found, _ in finder.run(scenes))
+        rendering, side = self.predictor.model.rendering, self.tile
+        if side:
+            return (self._in_tiles(open_scene(one.path, rendering), side) for one in samples)
+        results = self.predictor.stream(samples, lambda s: read_picture(s.path, rendering), _size)
+        return (self._confident(found) for _, found in results)
 
     def heat(self, scene: Scene) -> np.ndarray:
         """The score map as bytes, of the overview's size."""
@@ -82,13 +81,12 @@ class Finder:
         return heat
 
     def _shrinks_much(self, scene: Scene) -> bool:
-        """With nobody having chosen that."""
-        most = _MUCH * self.predictor.image_size
-        return self.tile is None and max(scene.width, scene.height) > most
+        return max(scene.width, scene.height) > _MUCH * self.predictor.image_size
 
     def _side(self, scene: Scene) -> int:
-        by_default = self._shrinks_much(scene) and (scene.locate or scene.is_huge)
-        return self.predictor.image_size if by_default else self.tile or 0
+        if self.tile is None and self._shrinks_much(scene) and (scene.locate or scene.is_huge):
+            return self.predictor.image_size
+        return self.tile or 0
 
     def _confident(self, found: Detections) -> Detections:
         return found.select(found.scores >= self.min_score)
@@ -110,3 +108,7 @@ class Finder:
         merged = merge_tiles(frames, [found.get(frame, _NOTHING) for frame in frames])
         boxes = merged.boxes.clip(0, (scene.width, scene.height) * 2)  # Some reach the padding.
         return merged._replace(boxes=boxes).select(np.all(boxes[:, 2:] > boxes[:, :2], axis=1))
+
+
+def _size(picture: Scene | Sample) -> tuple[int, int]:
+    return picture.width, picture.height

@@ -103,12 +103,19 @@ class Predictor:
         self._left_to_torch, self._session = onnx_after if suits_onnx else _ALL, None
 
     def stream(
-        self, items: Iterable[T], pixels_of: Callable[[T], np.ndarray]
+        self,
+        items: Iterable[T],
+        pixels_of: Callable[[T], np.ndarray],
+        size_of: Callable[[T], tuple[int, int]] | None = None,
     ) -> Iterator[tuple[T, Detections]]:
-        """Each item with its detections, in order. Only the model's inputs wait in memory."""
+        """Each item with its detections, in order. Only the items and their inputs wait in memory.
+
+        `size_of` gives the width and height that the boxes are for, if not those of the pixels.
+        """
 
         def fit(item: T) -> tuple[T, _Input]:
-            return item, self._fit(pixels_of(item))
+            one = self._fit(pixels_of(item))
+            return item, one._replace(original=size_of(item)) if size_of else one
 
         def in_onnx(item: T) -> tuple[T, Detections]:
             one = fit(item)[1]
@@ -129,7 +136,7 @@ class Predictor:
         except Exception as error:  # torch has deprecated its tracer. The boxes do not need it.
             warnings.warn(f"Staying in PyTorch, which is slower: {first_line(error)}", stacklevel=1)
             self._left_to_torch = _ALL
-            yield from self.stream(rest, pixels_of)
+            yield from self.stream(rest, pixels_of, size_of)
         else:
             # Its layers are too small to share between cores, so each core takes whole pictures.
             cores = min(torch.get_num_threads(), 8) if len(more) > 1 else 0

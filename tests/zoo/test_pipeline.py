@@ -242,6 +242,15 @@ def test_our_readers_open_the_labels_with_the_original_pictures(kind):
 
 
 @pytest.mark.usefixtures("model")
+def test_a_copied_raster_keeps_the_file_that_declares_its_missing_data():
+    save("in/a.tif", np.arange(64 * 64, dtype=np.uint16).reshape(64, 64).clip(0, 3000))
+    band = "<PAMRasterBand><NoDataValue>3000</NoDataValue></PAMRasterBand>"
+    write(Path("in/a.tif.aux.xml"), f"<PAMDataset>{band}</PAMDataset>")
+    assert find("in", "--labels=coco") is None
+    assert not detectors.read_image("out/pre-annotated/images/a.tif")[-1].any()
+
+
+@pytest.mark.usefixtures("model")
 def test_two_images_cannot_share_a_label_file():
     save("in/a.png")
     save("in/a.bmp")

@@ -210,7 +210,27 @@ def test_a_model_keeps_the_scale_of_its_windows(monkeypatch):
 def test_tiling_is_the_default_under_8_pixels(capsys, side, box, asked, expected):
     one = sample(None, (side, 800), [[0, 0, box, box]], [0])
     assert choose_tile([one], 640, asked) == expected
-    assert ("typical object 7.8 across" in capsys.readouterr().err) == (expected == 640)
+    said = capsys.readouterr().err
+    assert ("typical object 7.8 across" in said) == (expected == 640)
+    assert ("7.8 pixels across; --tile 640" in said) == (asked == 0)
+
+
+def test_a_model_that_was_trained_on_whole_pictures_shrinks_no_scene_without_a_word():
+    (whole := finder(0)).predictor.model.tile = 0
+    ((scene, _, _),) = whole.run([(open_scene(red_boxes(600, 100)), None)])
+    assert "shrunk over 4 times" in scene.notes[0]
+
+
+def test_scoring_keeps_no_whole_picture_waiting_for_its_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("detectors.inference.predictor.default_workers", lambda _: 1)
+    Image.fromarray(red_boxes(1024, 1024, box := [256, 256, 512, 512])).save(tmp_path / "a.bmp")
+    samples = [sample(tmp_path / "a.bmp", (1024, 1024), [box], [0])] * 40
+    tracemalloc.start()
+    found = list(finder(0, 32).on_samples(samples))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [one.boxes.tolist() for one in found] == [[box]] * 40
+    assert peak < 20 * 3 * 1024**2
 
 
 def test_windows_show_every_object_and_some_background():
