@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,9 +13,6 @@ from typer import Argument, Option
 import detectors
 from detectors.errors import UserError, first_line
 from detectors.support.console import printable, say
-
-if TYPE_CHECKING:
-    from detectors.data.images import Rendering
 
 app = typer.Typer(
     help="Train and run detectors for ships and other small objects.",
@@ -170,15 +167,11 @@ def models() -> None:
     models()
 
 
-def _rendering(stretch: str | None, bands: str | None) -> "Rendering":
-    from detectors.data.images import Rendering
-
-    return Rendering.parse(stretch, bands)
-
-
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
     """A command's arguments as the Python API takes them."""
-    flags = flags | vars(_rendering(flags["stretch"], flags["bands"]))
+    from detectors.data.rendering import Rendering
+
+    flags = flags | vars(Rendering.parse(flags["stretch"], flags["bands"]))
     if "options" in flags:
         flags["options"] = dict(map(_parse_option, flags["options"] or []))
     return flags

@@ -1,4 +1,4 @@
-"""Resizing and padding."""
+"""Resizing and padding, and the areas of boxes."""
 
 from collections.abc import Sequence
 
@@ -31,3 +31,13 @@ def as_images(squares: Sequence[np.ndarray] | np.ndarray | Tensor, device: torch
     """(N, 3, H, W) in 0..1, channels-last. Bytes, not floats, travel to the device."""
     pixels = squares if isinstance(squares, Tensor) else torch.from_numpy(np.asarray(squares))
     return pixels.to(device).permute(0, 3, 1, 2) / 255
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return np.asarray((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
+
+
+def common_areas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of boxes that broadcast against each other."""
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    return np.asarray(sides[..., 0].clip(0) * sides[..., 1].clip(0))

@@ -49,8 +49,7 @@ def read_image(
             come from its percentiles.
         bands: One to three bands, counted from 1. By default the colours, or the first three.
     """
-    scene = open_scene(Path(path), Rendering(stretch, bands))
-    return np.require(scene.window((0, 0, scene.width, scene.height)), requirements="W")
+    return np.require(open_scene(Path(path), Rendering(stretch, bands)).whole(), requirements="W")
 
 
 def open_scene(source: Path | np.ndarray | Image.Image, rendering: Rendering = AUTOMATIC) -> Scene:

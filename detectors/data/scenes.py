@@ -36,10 +36,13 @@ class Scene:
         scale = _OVERVIEW_SIDE / max(self.width, self.height) if self.is_huge else 1
         return math.ceil(self.width * scale), math.ceil(self.height * scale)
 
+    def whole(self) -> np.ndarray:
+        return self.window((0, 0, self.width, self.height))
+
     def overview(self) -> np.ndarray:
         """The whole picture, shrunk only if it is huge."""
         if not self.is_huge:
-            return self.window((0, 0, self.width, self.height))
+            return self.whole()
         (width, height), parts = self.overview_size(), []
         scale = self.height / height
         for _, top, _, bottom in strips_of(math.ceil(self.width * scale), height):

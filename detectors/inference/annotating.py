@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from detectors.data.geometry import box_areas
 from detectors.data.labels.coco_export import as_coco
 from detectors.data.record import Sample
 from detectors.data.scenes import Scene
@@ -40,10 +41,9 @@ class DataSet:
                     if os.path.isfile(sidecar := f"{source.content}{suffix}"):
                         shutil.copyfile(sidecar, f"{path}{suffix}")
             else:
-                pixels = scene.window((0, 0, scene.width, scene.height))
-                Image.fromarray(pixels).save(temporary, quality=95)
+                Image.fromarray(scene.whole()).save(temporary, quality=95)
         boxes, labels = result.boxes, result.labels
-        kinds, areas = np.zeros_like(labels), (boxes[:, 2:] - boxes[:, :2]).prod(1)
+        kinds, areas = np.zeros_like(labels), box_areas(boxes)
         self.samples.append(Sample(path, scene.width, scene.height, boxes, labels, kinds, areas, 0))
 
     def write_coco(self, classes: list[str]) -> None:

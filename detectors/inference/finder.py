@@ -73,7 +73,7 @@ class Finder:
         if not (side := self._side(scene)):
             return self.predictor.heat(scene.overview())
         heat = np.zeros(scene.overview_size()[::-1], np.uint8)
-        scale = np.divide(scene.overview_size(), (scene.width, scene.height))
+        scale = np.divide(scene.overview_size(), _size(scene))
         for (x1, y1, x2, y2), pixels in self._tiles_with_data(scene, side):
             part = crop(heat, np.rint(np.tile(scale, 2) * (x1, y1, x2, y2)).astype(int).tolist())
             scores = self.predictor.heat(pixels)[: y2 - y1, : x2 - x1]
@@ -106,8 +106,7 @@ class Finder:
         if self.tile is None:
             scene.notes += (f"too large to shrink, so cut into tiles of {side}; see --tile",)
         merged = merge_tiles(frames, [found.get(frame, _NOTHING) for frame in frames])
-        boxes = merged.boxes.clip(0, (scene.width, scene.height) * 2)  # Some reach the padding.
-        return merged._replace(boxes=boxes).select(np.all(boxes[:, 2:] > boxes[:, :2], axis=1))
+        return merged.clipped(_size(scene))  # Some reach the padding.
 
 
 def _size(picture: Scene | Sample) -> tuple[int, int]:

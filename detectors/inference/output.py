@@ -1,7 +1,6 @@
 """The folder that predict writes to, where only its own files may be replaced."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import os
@@ -17,7 +16,7 @@ from PIL import Image
 from detectors.errors import UserError, first_line
 from detectors.inference.annotating import DATA_SET
 from detectors.inference.sources import Source, name_drawing
-from detectors.support.files import replacing
+from detectors.support.files import replacing, sha256_of
 
 LISTING, MAP = "predictions.json", "predictions.geojson"
 LEDGER = ".fracconv-written"
@@ -101,11 +100,8 @@ class OutputFolder:
                 raise OSError(getattr(error, "strerror", None) or first_line(error)) from error
 
     def _line(self, file: Path, content: Path | None = None) -> bytes:
-        digest = hashlib.sha256()
-        with (content or file).open("rb") as stream:
-            while chunk := stream.read(2**18):
-                digest.update(chunk)
-        return json.dumps([file.relative_to(self.path).as_posix(), digest.hexdigest()]).encode()
+        name = file.relative_to(self.path).as_posix()
+        return json.dumps([name, sha256_of(content or file).hex()]).encode()
 
 
 class Listing:

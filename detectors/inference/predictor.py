@@ -35,6 +35,11 @@ class Detections(NamedTuple):
     def select(self, which: np.ndarray) -> "Detections":
         return Detections(self.boxes[which], self.scores[which], self.labels[which])
 
+    def clipped(self, size: tuple[int, ...]) -> "Detections":
+        """To a picture of this width and height. Those that lie outside it are dropped."""
+        boxes = self.boxes.clip(0, size * 2)
+        return self._replace(boxes=boxes).select((boxes[:, 2:] > boxes[:, :2]).all(1))
+
 
 class _Input(NamedTuple):
     pixels: np.ndarray  # Resized, and padded below and to the right.
@@ -43,8 +48,7 @@ class _Input(NamedTuple):
 
     def restore(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> Detections:
         scale = np.divide(self.original * 2, self.inner * 2)
-        boxes = (boxes * scale).clip(0, self.original * 2)
-        return Detections(boxes, scores, labels).select((boxes[:, 2:] > boxes[:, :2]).all(1))
+        return Detections(boxes * scale, scores, labels).clipped(self.original)
 
 
 def is_stock(model: Detector) -> bool:

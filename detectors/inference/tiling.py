@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from detectors.data.geometry import box_areas, common_areas
 from detectors.data.scenes import Frame
 from detectors.inference.predictor import Detections
 
@@ -58,7 +59,7 @@ def _outline(boxes: np.ndarray, scores: np.ndarray, cut: np.ndarray) -> np.ndarr
     """The box around an object's pieces if the first is one, or else the mean of whole views."""
     if cut[0]:
         return np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
-    common, areas = _common_areas(boxes[:1], boxes)[0], _areas(boxes)
+    common, areas = common_areas(boxes[0], boxes), box_areas(boxes)
     weights = scores * (~cut & (common > _SAME_IOU * (areas[0] + areas - common)))
     return np.asarray(boxes[0] + weights @ (boxes - boxes[0]) / weights.sum())
 
@@ -73,9 +74,9 @@ def _same_objects(
 ) -> Iterator[tuple[int, int]]:
     """Each of our boxes with each of theirs that repeats it, in the area that both tiles saw."""
     low, high = np.tile(shared, 2)
-    ours, theirs = (side[_areas(boxes[side].clip(low, high)) > 0] for side in (ours, theirs))
+    ours, theirs = (side[box_areas(boxes[side].clip(low, high)) > 0] for side in (ours, theirs))
     a, b = boxes[ours].clip(low, high), boxes[theirs].clip(low, high)
-    common, area_a, area_b = _common_areas(a, b), _areas(a)[:, None], _areas(b)
+    common, area_a, area_b = common_areas(a[:, None], b), box_areas(a)[:, None], box_areas(b)
     # The box of a cut-off bow is smaller than that part of the whole ship's box.
     part = np.where(cut[ours, None], np.minimum(area_a, area_b), area_b)
     same = (common > _SAME_IOU * (area_a + area_b - common)) | (common > _INSIDE * part)
@@ -88,18 +89,9 @@ def _neighbours(frames: np.ndarray) -> Iterator[tuple[int, int]]:
     firsts = np.searchsorted(frames[:, 3], frames[:, 1], "right")
     ends = np.searchsorted(frames[:, 1], frames[:, 3])
     for tile, (first, end) in enumerate(zip(firsts, ends, strict=True)):
-        touching = first + np.flatnonzero(_common_areas(frames[tile, None], frames[first:end]))
+        touching = first + np.flatnonzero(common_areas(frames[tile], frames[first:end]))
         yield from ((tile, other) for other in touching.tolist() if other != tile)
 
 
 def _within(boxes: np.ndarray, frames: np.ndarray) -> np.ndarray:
     return np.asarray(((boxes - frames) * _INWARDS > 0).all(1))
-
-
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    return np.asarray((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
-
-
-def _common_areas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    return np.asarray(sides[..., 0].clip(0) * sides[..., 1].clip(0))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detectors.data.geometry import box_areas, common_areas
 from detectors.data.record import Kind, Sample
 from detectors.inference.predictor import Detections
 
@@ -40,7 +41,7 @@ def match(samples: Sequence[Sample], found: Sequence[Detections], limit: int) ->
     corners, scores, labels = map(np.concatenate, zip(*best, strict=True))
     detection, box, iou = map(np.concatenate, zip(*_overlaps(samples, best), strict=True))
     hit = np.zeros((len(scores), len(AREA_RANGES), len(IOU_THRESHOLDS)), bool)
-    counted = _in_range(_area(corners))[..., None] | hit
+    counted = _in_range(box_areas(corners))[..., None] | hit
     taken = np.zeros((len(kinds), *hit.shape[1:]), bool)
     partner = np.full(len(scores), -1)
     # Detections of one rank are of different images or classes, so they can all choose at once.
@@ -62,11 +63,6 @@ def match(samples: Sequence[Sample], found: Sequence[Detections], limit: int) ->
     images = np.repeat(np.arange(len(best)), [len(one.scores) for one in best])
     box_labels = np.concatenate([one.labels for one in samples])
     return Matches(corners, scores, labels, images, partner, hit, counted, box_labels, box_counted)
-
-
-def _area(boxes: np.ndarray) -> np.ndarray:
-    area: np.ndarray = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    return area
 
 
 def _in_range(areas: np.ndarray) -> np.ndarray:
@@ -93,11 +89,10 @@ def _overlaps(
                 detections.labels[start : start + step, None] == sample.labels
             )
             ours, theirs = detections.boxes[start + rows], sample.boxes[columns].astype(np.float64)
-            sides = np.minimum(ours[:, 2:], theirs[:, 2:]) - np.maximum(ours[:, :2], theirs[:, :2])
-            shared = sides.clip(0).prod(1)
+            shared, own = common_areas(ours, theirs), box_areas(ours)
             # Against a crowd, only the detection's own area counts.
             is_crowd = sample.kinds[columns] == Kind.CROWD
-            union = np.where(is_crowd, _area(ours), _area(ours) + _area(theirs) - shared)
+            union = np.where(is_crowd, own, own + box_areas(theirs) - shared)
             iou = shared / union.clip(np.finfo(float).tiny)
             near = iou >= IOU_THRESHOLDS[0]
             yield first_detection + start + rows[near], first_box + columns[near], iou[near]

@@ -1,6 +1,7 @@
 """Finding files, and writing them whole or not at all."""
 
 import contextlib
+import hashlib
 import os
 import zlib
 from collections.abc import Collection, Iterator
@@ -33,6 +34,14 @@ def _is_loop(folder: Path) -> bool:
     return folder.is_symlink() and any(
         above.resolve().is_relative_to(folder.resolve()) for above in folder.parents
     )
+
+
+def sha256_of(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(2**18):  # A scene may be larger than the memory.
+            digest.update(piece)
+    return digest.digest()
 
 
 @contextlib.contextmanager

@@ -118,9 +118,8 @@ def _own_globals(device: torch.device) -> Iterator[None]:
     # Seeding reaches every GPU, even from a run on the CPU.
     gpus = range(torch.cuda.device_count()) if on_gpu or torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as stack:
-        stack.callback(cv2.setNumThreads, cv2.getNumThreads())
+        stack.callback(cv2.setNumThreads, cv2.getNumThreads())  # The batches turn them off.
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        cv2.setNumThreads(0)  # The workers are parallel already.
         torch.backends.cudnn.benchmark = True
         stack.enter_context(torch.cuda.device(device if on_gpu else -1))
         stack.enter_context(torch.random.fork_rng(gpus))

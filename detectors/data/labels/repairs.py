@@ -1,13 +1,12 @@
 """From a reader's labels to the record: each image is checked, and its boxes are put in order."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
+from detectors.data.geometry import box_areas
 from detectors.data.images import Header, Rendering, check_image
 from detectors.data.labels.annotations import Annotation, Labels, distinct
 from detectors.data.labels.orientation import mark_turned, turned_upright
@@ -15,6 +14,7 @@ from detectors.data.record import Dataset, Repair, Report, Sample
 from detectors.data.splits import stated_splits
 from detectors.errors import UserError
 from detectors.support.console import progress_bar
+from detectors.support.files import sha256_of
 from detectors.support.threads import map_in_threads
 
 
@@ -28,7 +28,7 @@ def make_dataset(labels: Labels, rendering: Rendering, report: Report) -> Datase
         raise UserError(f"{example}: {labels.format} boxes are in pixels, but these are fractions")
 
     def check(one: Annotation) -> tuple[Header, int]:
-        return check_image(one.image, rendering), _digest(one.image)
+        return check_image(one.image, rendering), int.from_bytes(sha256_of(one.image)[:8], "big")
 
     with progress_bar() as bar:
         checks = map_in_threads(check, annotations, os.cpu_count() or 1)
@@ -42,14 +42,6 @@ def make_dataset(labels: Labels, rendering: Rendering, report: Report) -> Datase
     report.repairs.update(repair for one in annotations for repair in one.repairs)
     by_split = {name: [samples[one] for one in split] for name, split in splits.items()}
     return Dataset(labels.format, labels.classes, by_split, report)
-
-
-def _digest(path: Path) -> int:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(2**20):  # A scene may be larger than the memory.
-            digest.update(piece)
-    return int.from_bytes(digest.digest()[:8], "big")
 
 
 def _sample(
@@ -86,7 +78,7 @@ def _sample(
         boxes.astype(np.float32),
         np.array([numbers[box.name] for box in objects], np.int64),
         np.array([box.kind for box in objects], np.int8),
-        np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas),
+        np.where(np.isnan(areas), box_areas(boxes), areas),
         digest,
         one.coco,
     )
