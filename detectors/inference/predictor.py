@@ -38,7 +38,7 @@ class Detections(NamedTuple):
     def clipped(self, size: tuple[int, ...]) -> "Detections":
         """To a picture of this width and height. Those that lie outside it are dropped."""
         boxes = self.boxes.clip(0, size * 2)
-        return self._replace(boxes=boxes).select((boxes[:, 2:] > boxes[:, :2]).all(1))
+        return self._replace(boxes=boxes).select(np.all(boxes[:, 2:] > boxes[:, :2], axis=1))
 
 
 class _Input(NamedTuple):

@@ -115,7 +115,9 @@ def test_resuming_names_what_differs(data, unbroken, tmp_path):
     message = run(
         "train", data, "--out", unbroken, "--resume", "--epochs=9", "--set=m=12", "--seed=0"
     )
-    assert message.endswith("--epochs is 9, but was 4; --set is {'m': 12}, but was not given")
+    assert message.endswith(
+        "--epochs is 9, but was 4; --set is {'m': 12}, but was {'m': 'dynamic'}"
+    )
     assert "data has other" in run("train", write_yolo(tmp_path), "--out", unbroken, "--resume")
 
 
