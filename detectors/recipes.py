@@ -57,8 +57,6 @@ class Recipe:
 FRACTIONAL = Recipe(options={"summed": True, "learn_fields": True, "prefilter": None, "m": 10})
 # The R-CNNs start from a trained backbone, and have no BatchNorm to need a large batch.
 FINE_TUNING = Recipe(optimizer="adam", lr=1e-4, batch_size=2, epochs=12)
-# The original Faster R-CNN's counts of regions. torchvision's, made for a pyramid, cost far more.
-SINGLE_MAP = replace(FINE_TUNING, options={"rois": 128, "proposals": 300})
 
 _PLAIN = Augmentation(mosaic_until=0, final_zoom=1, seek_boxes=0)
 _SGD = Recipe(
