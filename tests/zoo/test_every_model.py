@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import shutil
@@ -79,7 +80,9 @@ def test_with_its_parts_off_a_model_is_built_and_trained_as_its_baseline(name, r
 
     def plan(name, options):
         chosen = Settings(name, recipe=recipe).chosen_recipe()
-        return entry(name).network, all_options(name, chosen.options | options), chosen
+        built = all_options(name, chosen.options | options)
+        built.pop("summed", None)  # It only arranges the branches, which a baseline has none of.
+        return entry(name).network, built, dataclasses.replace(chosen, options={})
 
     assert plan(name, PARTS_OFF[name]) == plan(BASELINES[name], {})
     assert plan(name, {}) != plan(BASELINES[name], {})
