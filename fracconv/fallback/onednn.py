@@ -121,9 +121,9 @@ def _in_short_sums(
         parts *= 2
     if parts == 1:
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if batch >= parts:
+    if batch > 1:
         geometry = stride, padding, dilation, groups
-        some = input.tensor_split(parts)
+        some = input.chunk(parts)  # Unlike slices, chunks have one gradient between them.
         return torch.cat([_in_short_sums(images, weight, bias, *geometry) for images in some])
     axis = 0 if sides[0] >= parts else 1
     if axis == 1 and sides[1] < 2 * parts:
