@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from detectors.errors import UserError
+from detectors.support.console import say
 
 T = TypeVar("T")
 R = TypeVar("R")
+_START_SECONDS = 5.0
 
 
 def shared_zeros(shape: tuple[int, ...], dtype: type[np.generic] = np.uint8) -> np.ndarray:
@@ -57,7 +59,15 @@ def in_own_process(function: Callable[[T], R]) -> Iterator[Callable[[T], R]]:
         return result
 
     try:
-        yield call
+        # A child frees what other threads held, and can hang there, as on PyAV's converter.
+        if ours.poll(_START_SECONDS):
+            with contextlib.suppress(EOFError):  # The first call reports a dead worker.
+                ours.recv()
+            yield call
+        else:
+            process.kill()
+            say("A worker process did not start, so a thread does its work, which is slower.")
+            yield function
     finally:
         process.kill()
         process.join()
@@ -69,6 +79,7 @@ def _serve(function: Callable[[Any], Any], theirs: Connection, parents_end: Conn
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     gc.freeze()  # The parent's garbage may hold GPU memory, which a child must not touch.
     with contextlib.suppress(EOFError, OSError):
+        theirs.send("started")
         while True:
             argument = theirs.recv()
             try:
