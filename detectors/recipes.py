@@ -56,7 +56,9 @@ class Recipe:
 # The paper's assignment is left out, since it lowered the validation score: see docs/zoo.md.
 FRACTIONAL = Recipe(options={"summed": True, "learn_fields": True, "prefilter": None, "m": 10})
 # The R-CNNs start from a trained backbone, and have no BatchNorm to need a large batch.
-FINE_TUNING = Recipe(optimizer="adam", lr=1e-4, batch_size=2, epochs=12)
+FINE_TUNING = Recipe(lr=5e-4, batch_size=2, epochs=12)
+# 128 regions are the original Faster R-CNN's.
+SINGLE_MAP = replace(FINE_TUNING, options={"centred": True, "rois": 128})
 
 _PLAIN = Augmentation(mosaic_until=0, final_zoom=1, seek_boxes=0)
 _SGD = Recipe(

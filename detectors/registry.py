@@ -53,7 +53,7 @@ _YOLOV3_SPP = Entry(
     Yolov3, {"spp": True, "loss": "ultralytics", "box_loss": "giou"}, _REDMON, recipes.YOLOV3_SPP
 )
 _RCNN_R50 = Entry(PyramidRcnn, {}, _REN, recipes.ATTENTION_RCNN, recipes.FINE_TUNING)
-_RCNN_VGG16 = Entry(SingleMapRcnn, {}, _REN, recipes.SWIN_RCNN, recipes.FINE_TUNING)
+_RCNN_VGG16 = Entry(SingleMapRcnn, {}, _REN, recipes.SWIN_RCNN, recipes.SINGLE_MAP)
 
 MODELS = {
     **{f"yolox-{size}": _yolox(size) for size in BASE_WIDTHS},

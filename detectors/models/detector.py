@@ -70,7 +70,7 @@ class Detector(nn.Module):
             (side + self.stride - 1) // self.stride * self.stride - side
             for side in images.shape[2:]
         )
-        if not _is_traced() and below == right == 0:
+        if not is_traced() and below == right == 0:
             return images
         return nn.functional.pad(images, (0, right, 0, below), value=GREY / 255)
 
@@ -127,7 +127,7 @@ class Detector(nn.Module):
         pass
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     return torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined]
 
 
@@ -144,7 +144,7 @@ def _check_images(images: object) -> None:
 
 
 def _require_within(values: Tensor, low: float, high: float, rule: str) -> None:
-    if _is_traced() or not values.numel():
+    if is_traced() or not values.numel():
         return
     least, most = values.amin(), values.amax()
     within = (least >= low) & (most <= high)

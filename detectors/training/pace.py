@@ -18,23 +18,19 @@ class Pace:
     origin: float  # When the run would have begun, had it never been stopped.
     steps: int = 0
     progress: float = 0.0
-    stepping_seconds: float = 0.0
     reporting_seconds: float = 0.0
-    last_report_seconds: float = 0.0
+    last_report_seconds: float = 0.0  # Before the first report, an estimate.
 
     def elapsed(self) -> float:
         return time.monotonic() - self.origin
 
-    def advance(self, seconds: float, validation_batches: float) -> None:
+    def advance(self, seconds: float) -> None:
         self.steps += 1
-        self.stepping_seconds += seconds
         if self.total_steps:
             self.progress = self.steps / self.total_steps
             return
         assert self.total_seconds
-        # Until one is timed, guess that validating a batch takes half as long as training on it.
-        guess = validation_batches * self.stepping_seconds / self.steps / 2
-        reserve = 1.2 * (self.last_report_seconds or guess) + _MARGIN_SECONDS
+        reserve = 1.2 * self.last_report_seconds + _MARGIN_SECONDS
         left = self.total_seconds - self.elapsed() - reserve
         # The step's share of the time that was left covers that share of the schedule left.
         share = seconds / (seconds + left) if left > seconds else 1.0

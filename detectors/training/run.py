@@ -19,6 +19,8 @@ from detectors.data.splits import for_training, held_out_by_hash, held_out_by_se
 from detectors.data.windows import describe_windows
 from detectors.errors import UserError, first_line, integer_in
 from detectors.models.detector import Detector
+from detectors.models.rcnn.two_stage import TwoStageDetector
+from detectors.recipes import Recipe
 from detectors.support.console import noting, say
 from detectors.support.files import locked
 from detectors.support.hardware import default_workers, pick_device
@@ -76,15 +78,17 @@ def train(
                 return _results(folder, chosen, state["log"], notes)
             say(f"Resuming after epoch {len(state['log'])}.")
         model.trained_on |= {one.digest for one in dataset.split("train")}
+        recipe = _recipe(chosen, model, state)
         identity = {
             "data": dataset.fingerprint(),
             "holds_out_by_seed": _holds_out_by_seed(state),
+            "update_rule": recipe.optimizer,
             "processes": team.num_processes,
             "settings": dataclasses.asdict(chosen),
             "description": checkpoint.describe(model),
         }
         renumbered = dataset.with_classes(model.class_names)
-        trainer = Trainer(model, renumbered, chosen, team, workers, started)
+        trainer = Trainer(model, renumbered, chosen, team, workers, started, recipe)
         if chosen.tile:
             say(describe_windows(dataset.split("train"), chosen.tile))
         length = f"{chosen.minutes:g} minutes" if chosen.minutes else f"{chosen.epochs} epochs"
@@ -130,6 +134,16 @@ def _own_globals(device: torch.device) -> Iterator[None]:
 def _holds_out_by_seed(state: dict[str, Any] | None) -> bool:
     """A run of release 0.1.0 keeps the validation images that it began with."""
     return state is not None and bool(state.get("holds_out_by_seed", True))
+
+
+def _recipe(settings: Settings, model: Detector, state: dict[str, Any] | None) -> Recipe:
+    """A run keeps the optimiser that it began with. In release 0.1.0 no R-CNN had Muon."""
+    recipe = settings.chosen_recipe()
+    if state is None:
+        return recipe
+    was_adam = isinstance(model, TwoStageDetector) and recipe.optimizer == "muon"
+    released = "adam" if was_adam else recipe.optimizer
+    return dataclasses.replace(recipe, optimizer=state.get("update_rule", released))
 
 
 def _training_data(

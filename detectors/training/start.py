@@ -11,6 +11,7 @@ from detectors.data.record import Dataset, box_sizes
 from detectors.data.windows import training_windows
 from detectors.errors import UserError
 from detectors.models.detector import Detector, State
+from detectors.models.rcnn.single_map import SingleMapRcnn
 from detectors.models.rcnn.two_stage import TwoStageDetector
 from detectors.models.yolov3.model import Yolov3
 from detectors.models.yolox.fields import DEFAULT_FIELDS
@@ -55,6 +56,8 @@ def _starting_options(settings: Settings, saved: Detector | None, state: State) 
         kept |= {k: v for k, v in saved.options.items() if k in ("residual", "learn_fields")}
     if network.paper_parts and (state or from_hub) and not has_parts:
         kept["residual"] = not paper
+    if network is SingleMapRcnn and from_hub and not paper:
+        kept["frozen"] = True
     recipe = settings.chosen_recipe().options
     return kept | recipe if paper else recipe | kept
 

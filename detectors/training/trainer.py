@@ -19,6 +19,7 @@ from detectors.errors import UserError
 from detectors.inference.finder import Finder
 from detectors.inference.predictor import Predictor
 from detectors.models.detector import Detector
+from detectors.recipes import Recipe
 from detectors.scoring.precision import score
 from detectors.support.console import progress_bar, show
 from detectors.support.hardware import spare_memory
@@ -43,16 +44,13 @@ class Trainer:
         team: Team,
         workers: int,
         started: float,
+        recipe: Recipe | None = None,
     ) -> None:
         assert settings.batch_size
         assert settings.lr
-        self.team, self.recipe = team, settings.chosen_recipe()
+        self.team, self.recipe = team, recipe or settings.chosen_recipe()
         self.lr, self.seed = settings.lr, settings.seed or 0
         self.validation = dataset.split("val")
-        tiles = (tiles_of(s.width, s.height, model.tile) for s in self.validation if model.tile)
-        self.validation_batches = (
-            sum(map(len, tiles)) or len(self.validation)
-        ) / settings.batch_size
         self.batches = Batches(
             training_windows(dataset.split("train"), model.tile),
             model.image_size,
@@ -97,7 +95,9 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         if self.team.scaler and state["scaler"]:
             self.team.scaler.load_state_dict(state["scaler"])
-        self.pace = Pace(**state["pace"] | {"origin": self.pace.origin + state["pace"]["origin"]})
+        pace = state["pace"] | {"origin": self.pace.origin + state["pace"]["origin"]}
+        pace.pop("stepping_seconds", None)  # Release 0.1.0 stored it.
+        self.pace = Pace(**pace)
         self.log = state["log"]
 
     def run(self, folder: RunFolder, identity: dict[str, Any]) -> None:
@@ -111,6 +111,8 @@ class Trainer:
                 folder.save_state(identity | self.state_dict())
                 folder.save_batch(first := next(batches), self.model.class_names)
                 batches = itertools.chain([first], batches)
+            if self.pace.total_seconds and not self.pace.last_report_seconds:
+                self.pace.last_report_seconds = self._estimate_validation_seconds()
             task = bar.add_task("Training", total=1)
             while self.pace.progress < 1:
                 row = self._epoch(batches, lambda: bar.update(task, completed=self.pace.progress))
@@ -120,6 +122,26 @@ class Trainer:
                     self._report(row, folder, identity)
                     self.pace.add_report(time.monotonic() - began)
                 show(_describe(row, self.pace.progress))
+
+    def _estimate_validation_seconds(self) -> float:
+        """From one batch. An R-CNN may take longer to score a picture than to learn from it."""
+        predictor, tile = Predictor(self.average.model, self.team.device), self.model.tile
+        # An untrained model has more faint detections for NMS than it will have by then.
+        predictor.model.min_score = type(self.model).min_score
+        sizes = [(one.width, one.height) for one in self.validation]
+        count = sum(len(tiles_of(*size, tile)) for size in sizes) if tile else len(sizes)
+        width, height = (tile, tile) if tile else sizes[0]
+        scale = predictor.image_size / max(width, height)
+        shape = (
+            min(predictor.batch_size, count),
+            math.ceil(height * scale),
+            math.ceil(width * scale),
+        )
+        pictures = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+        for _ in range(2):  # The first pass also chooses its kernels.
+            began = time.monotonic()
+            list(predictor.stream(pictures, np.asarray))
+        return (time.monotonic() - began) * count / len(pictures) / self.team.num_processes
 
     def _wants_mosaic(self, steps: int) -> bool:
         # Batches are made ahead, so a run of fixed length must go by the batch's own place.
@@ -142,7 +164,7 @@ class Trainer:
             if step % _CHECK_EVERY == 0 and self.optimizer.bad_steps_in_a_row > _MAX_BAD_STEPS:
                 raise self._divergence()
             now = time.monotonic()
-            pace.advance(now - ready, self.validation_batches)
+            pace.advance(now - ready)
             if pace.total_seconds:
                 pace.progress = self.team.from_first(lambda: pace.progress)
             ready = now

@@ -15,9 +15,10 @@ from detectors.data.geometry import as_images, pad_to_square, resize_long_side
 from detectors.data.images import read_image
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
+from detectors.models.rcnn.single_map import SingleMapRcnn
 from detectors.models.yolox import official
 from detectors.training.settings import Settings
-from detectors.training.start import starting_checkpoint, starting_model
+from detectors.training.start import _starting_options, starting_checkpoint, starting_model
 from tests.zoo.support import SHARED_DATA, run, small_options, target, write_yolo
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stride")
@@ -203,6 +204,30 @@ def test_saf_yolox_starts_with_the_boxes_of_trained_weights(data):
     images = as_images([pad_to_square(resize_long_side(pixels, 160), 160)], torch.device("cpu"))
     model = started(data, "saf-yolox-nano", COCO_NANO)
     assert_every_branch_predicts_as(load(COCO_NANO), model, images, slice(5))
+
+
+@pytest.mark.parametrize(
+    ("weights", "recipe", "frozen", "centred"),
+    [
+        (None, "default", True, True),
+        ("none", "default", False, True),
+        (None, "paper", False, False),
+    ],
+)
+def test_only_trained_layers_are_frozen_and_only_by_our_recipe(
+    weights, recipe, frozen, centred, data, monkeypatch
+):
+    monkeypatch.setattr(SingleMapRcnn, "load_hub_backbone", lambda _: "a stand-in")
+    with torch.device("meta"):
+        options = started(data, "faster-rcnn-vgg16", weights, recipe=recipe).options
+    assert (options["frozen"], options["centred"]) == (frozen, centred)
+
+
+def test_an_rcnn_that_was_not_centred_stays_so_when_trained_further():
+    with torch.device("meta"):
+        saved = create_model("faster-rcnn-vgg16", 2)
+    settings = Settings("faster-rcnn-vgg16", weights="saved.safetensors")
+    assert _starting_options(settings, saved, saved.state_dict())["centred"] is False
 
 
 def test_the_attention_rcnn_starts_as_its_baseline_and_its_pyramid_can_learn(data, tmp_path):

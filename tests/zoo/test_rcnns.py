@@ -6,6 +6,7 @@ import torch
 import torchvision
 from torchvision.models.detection import FasterRCNN, fasterrcnn_resnet50_fpn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
 
 from detectors import create_model
 from detectors.errors import UserError
@@ -107,6 +108,42 @@ def test_our_pooling_gives_torchvisions_values_and_gradients(strides, seed):
     pull, inputs = torch.randn_like(theirs), list(maps.values())
     gradients = [torch.autograd.grad(pooled, inputs, pull) for pooled in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=0)
+
+
+def test_pooling_takes_a_batch_without_regions():
+    pooled = RegionPool(1).eval()({"0": torch.ones(1, 5, 4, 4)}, [torch.zeros(0, 4)], [(64, 64)])
+    assert pooled.shape == (0, 5, 7, 7)
+
+
+@pytest.mark.parametrize("backbone", ["vgg16", "swin_t"])
+@torch.no_grad()
+def test_centred_anchors_and_regions_lie_on_the_cells(backbone):
+    with torch.device("meta"):
+        model = create_model("st-faster-rcnn", 1, backbone=backbone, centred=True)
+    # The cells cover 0 to 16, 16 to 32 and so on. Each holds its centre's x and y.
+    centres = torch.tensor([8.0, 24, 40, 56, 72])
+    cells = torch.stack(torch.meshgrid(centres, centres, indexing="xy"))[None]
+    pool, region = model.roi_heads.box_roi_pool, torch.tensor([[20.0, 30, 50, 70]])
+    assert pool({"0": cells}, [region], [(80, 80)]).mean((2, 3))[0].tolist() == pytest.approx(
+        [35, 50]
+    )
+    anchors = model.rpn.anchor_generator
+    anchors.cell_anchors = [anchors.generate_anchors([32], [1.0])]
+    boxes = anchors(ImageList(torch.zeros(1, 3, 80, 80), [(80, 80)]), [cells])[0]
+    assert boxes[[0, 1, -1]].tolist() == [[-8, -8, 24, 24], [8, -8, 40, 24], [56, 56, 88, 88]]
+
+
+def test_the_counts_of_frozen_weights_by_hand():
+    def frozen(name):
+        with torch.device("meta"):
+            model = create_model(name, 1, frozen=True)
+        return sum(one.numel() for one in model.parameters() if not one.requires_grad)
+
+    convs = (3, 64), (64, 64), (64, 128), (128, 128)
+    assert frozen("faster-rcnn-vgg16") == sum((9 * inputs + 1) * out for inputs, out in convs)
+    # The patches' convolution and norm, then two blocks with 3 heads and windows of 7.
+    block = 12 * 96**2 + 13 * 96 + 3 * 13**2
+    assert frozen("st-faster-rcnn") == 49 * 96 + 2 * 96 + 2 * block
 
 
 @torch.no_grad()

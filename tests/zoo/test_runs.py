@@ -17,7 +17,9 @@ from detectors.cli import models
 from detectors.data.images import Rendering
 from detectors.data.sources import open_dataset
 from detectors.support.files import locked, write_file
+from detectors.training.run import _recipe
 from detectors.training.run_folder import RunFolder
+from detectors.training.settings import Settings
 from tests.zoo.support import run, train_in_two_processes, write, write_yolo
 
 # Release 0.1.0 wrote this after two of four epochs on `rectangles`. Never regenerate it.
@@ -82,6 +84,24 @@ def test_a_released_run_refuses_other_data_unless_the_labels_are_now_repaired(
     write(rectangles / "data.yaml", "train: .\nnames: [ship]\n")
     assert run("train", rectangles, "--out", released_run, "--resume", "--workers=0") is None
     assert "cannot be compared" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "state", "optimizer"),
+    [
+        ("faster-rcnn-r50", "default", None, "muon"),
+        ("faster-rcnn-r50", "default", {"update_rule": "muon"}, "muon"),
+        # These are from release 0.1.0, which stored no rule.
+        ("faster-rcnn-r50", "default", {}, "adam"),
+        ("faster-rcnn-vgg16", "default", {}, "adam"),
+        ("faster-rcnn-r50", "paper", {}, "sgd"),
+        ("yolov3", "default", {}, "muon"),
+    ],
+)
+def test_a_run_keeps_the_optimiser_that_it_began_with(name, recipe, state, optimizer):
+    with torch.device("meta"):
+        model = create_model(name, 1)
+    assert _recipe(Settings(name, recipe=recipe), model, state).optimizer == optimizer
 
 
 def test_without_a_shared_disk_every_process_resumes_from_the_firsts_state(rectangles, tmp_path):

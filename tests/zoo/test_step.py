@@ -18,13 +18,13 @@ from torch.utils._pytree import tree_leaves
 from detectors import create_model
 from detectors.data.batches import Batch
 from detectors.models.autocast import upsample_in_own_dtype
-from detectors.recipes import FINE_TUNING, MS_YOLOV3, Recipe
+from detectors.recipes import MS_YOLOV3, Recipe
 from detectors.support.torch_internals import assert_on_device, cpu_has_bfloat16
 from detectors.training import orthogonal
 from detectors.training.optimizers import Optimizer
 from detectors.training.step import Stepper
 
-RECIPES = {"muon": Recipe(), "adam": FINE_TUNING, "sgd": MS_YOLOV3}
+RECIPES = {"muon": Recipe(), "adam": Recipe(optimizer="adam", lr=1e-4), "sgd": MS_YOLOV3}
 each_optimizer = pytest.mark.parametrize("kind", RECIPES)
 
 

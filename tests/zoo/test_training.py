@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from detectors import checkpoint, create_model, load
+from detectors import checkpoint, create_model, load, train
 from detectors.data.demo import write_scenes
 from detectors.data.sources import open_dataset
 from detectors.errors import UserError
@@ -203,7 +203,7 @@ def test_a_timed_schedule_ends_in_time_on_a_made_up_clock(monkeypatch):
     timed, seen = pace.Pace(None, 100, origin=0), [0]
     while timed.progress < 1:
         now[0] += 0.5
-        timed.advance(0.5, validation_batches=8)
+        timed.advance(0.5)
         seen.append(timed.progress)
         if timed.steps % 10 == 0 and timed.progress < 1 and timed.report_is_due():
             now[0] += 2
@@ -211,6 +211,28 @@ def test_a_timed_schedule_ends_in_time_on_a_made_up_clock(monkeypatch):
     assert 95 <= now[0] + 2 <= 100
     assert 0 < np.diff(seen).min() < np.diff(seen).max() < 0.02
     assert timed.reporting_seconds <= 0.05 * 100 + 2
+
+
+def test_a_timed_run_leaves_time_for_a_validation_that_is_slower_than_training(
+    tmp_path, monkeypatch
+):
+    now = [0.0]
+
+    def taking(seconds, method):
+        def timed(model, images, *targets):
+            now[0] += seconds * len(images)
+            return method(model, images, *targets)
+
+        return timed
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(Yolox, "losses", taking(5, Yolox.losses))
+    monkeypatch.setattr(Yolox, "detect", taking(8, Yolox.detect))
+    write_scenes(tmp_path / "data", train=60, val=12)
+    settings = {"model": "yolox-nano", "image_size": 448, "batch_size": 1, "workers": 0}
+    result = train(tmp_path / "data", tmp_path / "run", minutes=3, **settings)
+    assert 150 <= now[0] <= 180
+    assert result.history[-1]["lr"] < result.settings.lr / 4
 
 
 def test_the_rate_warms_up_and_then_falls():

@@ -1,4 +1,4 @@
-"""RoIAlign. torchvision's backward pass runs on one CPU thread, and takes a third of a step."""
+"""RoIAlign. On a CPU, torchvision's takes a third of a training step or of a prediction."""
 
 from typing import Any
 
@@ -7,17 +7,26 @@ from torch import Tensor, nn
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
 
+from detectors.models.detector import is_traced
+
 BINS, SAMPLES = 7, 2
 
 
 class RegionPool(MultiScaleRoIAlign):  # type: ignore[misc]
-    """In training on a CPU, a bin is a weighted sum of 16 rows of a table of all the pixels."""
+    """On a CPU, a bin is a weighted sum of 16 rows of a table of all the pixels.
 
-    def __init__(self, levels: int) -> None:
+    `origin` is where the first cell's centre lies in the picture, along both axes.
+    """
+
+    origin = 0.0
+
+    def __init__(self, levels: int, origin: float = 0.0) -> None:
         super().__init__(["0", "1", "2", "3"][:levels], BINS, SAMPLES)
+        self.origin = origin
 
     def forward(self, maps: dict[str, Tensor], regions: list[Tensor], sizes: Any) -> Any:
-        if not (self.training and regions[0].is_cpu):
+        regions = [own - self.origin for own in regions]
+        if (is_traced() and not self.training) or not regions[0].is_cpu:
             # RoIAlign would make this copy for each call, and its backward pass a slower one.
             return super().forward({k: one.contiguous() for k, one in maps.items()}, regions, sizes)
         levels = [maps[name] for name in self.featmap_names]

@@ -11,6 +11,8 @@ from torchvision.models.vgg import cfgs, make_layers
 from detectors.errors import one_of
 from detectors.models.rcnn.two_stage import TwoStageDetector, download_network, parse_anchor_sizes
 
+STRIDE = 16
+
 
 class Vgg16(nn.Module):
     hub_name = "vgg16.tv_in1k"
@@ -24,6 +26,9 @@ class Vgg16(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         return {"0": self.features(images)}
+
+    def early_layers(self) -> list[nn.Module]:
+        return list(self.features[:10])
 
     def load_hub_weights(self) -> None:
         hub = download_network(self.hub_name).state_dict()
@@ -71,6 +76,9 @@ class Swin(nn.Module):
         pairs = zip(self.norms, self.body(images), strict=True)
         return {"0": self.fusion(*(norm(stage).permute(0, 3, 1, 2) for norm, stage in pairs))}
 
+    def early_layers(self) -> list[nn.Module]:
+        return [self.body.get_submodule(name) for name in ("patch_embed", "layers_0")]
+
     def load_hub_weights(self) -> None:
         self.body.load_state_dict(download_network(self.hub_name, **self.arguments).state_dict())
 
@@ -81,6 +89,9 @@ class SingleMapRcnn(TwoStageDetector):
     Args:
         backbone: "vgg16", or "swin_t" for ST-Faster R-CNN.
         fuse: Joins Swin's stage 4 to its stage 3. VGG16 ignores it.
+        centred: Puts anchors and regions on the cells' centres. torchvision takes those to be at
+            multiples of the stride, as in a ResNet, but pooling and patches put them half-way.
+        frozen: The backbone's early layers, up to its first map at stride 4, do not learn.
     """
 
     def __init__(
@@ -91,11 +102,17 @@ class SingleMapRcnn(TwoStageDetector):
         anchor_sizes: Sequence[float] = (128, 256, 512),
         rois: int = 512,
         proposals: int = 1000,
+        centred: bool = False,
+        frozen: bool = False,
     ) -> None:
         one_of("fuse", fuse, (True, False))
         is_swin = one_of("backbone", backbone, ("swin_t", "vgg16")) == "swin_t"
         network = Swin(fuse) if is_swin else Vgg16()
-        super().__init__(num_classes, network, [parse_anchor_sizes(anchor_sizes)], rois, proposals)
+        if one_of("frozen", frozen, (True, False)):
+            nn.ModuleList(network.early_layers()).requires_grad_(False)
+        origin = STRIDE / 2 if one_of("centred", centred, (True, False)) else 0.0
+        sizes = [parse_anchor_sizes(anchor_sizes)]
+        super().__init__(num_classes, network, sizes, rois, proposals, origin)
 
     @classmethod
     def fit_options(
@@ -103,7 +120,7 @@ class SingleMapRcnn(TwoStageDetector):
     ) -> dict[str, Any]:
         """Three sizes across the boxes' own, but none below the stride, or they leave gaps."""
         low, high = np.quantile(np.sqrt(sizes.prod(1)), (0.15, 0.9))
-        low = max(low, 16)
+        low = max(low, STRIDE)
         return {"anchor_sizes": np.geomspace(low, max(high, 2 * low), 3).round().tolist()}
 
     def load_hub_backbone(self) -> str:

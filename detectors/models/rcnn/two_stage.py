@@ -26,6 +26,15 @@ ASPECT_RATIOS = (0.5, 1.0, 2.0)
 CLASSES_A_REGION = 20
 
 
+class _Anchors(AnchorGenerator):  # type: ignore[misc]
+    def __init__(self, sizes: Sequence[Sequence[float]], origin: float) -> None:
+        super().__init__(sizes, [ASPECT_RATIOS] * len(sizes))
+        self.origin = origin
+
+    def grid_anchors(self, *arguments: Any) -> list[Tensor]:
+        return [level + self.origin for level in super().grid_anchors(*arguments)]
+
+
 class _FloatRpnHead(RPNHead):  # type: ignore[misc]
     def forward(self, maps: list[Tensor]) -> tuple[list[Tensor], ...]:
         return tuple([level.float() for level in part] for part in super().forward(maps))
@@ -44,6 +53,7 @@ class TwoStageDetector(Detector):
         anchor_sizes: For each map.
         rois: How many regions of an image a training step samples.
         proposals: How many regions of an image inference classifies.
+        origin: Where in the picture a map's first cell has its centre, along both axes.
     """
 
     mean: Tensor
@@ -58,16 +68,17 @@ class TwoStageDetector(Detector):
         anchor_sizes: Sequence[Sequence[float]],
         rois: int,
         proposals: int,
+        origin: float = 0.0,
     ) -> None:
         super().__init__(num_classes)
-        anchors = AnchorGenerator(anchor_sizes, [ASPECT_RATIOS] * len(anchor_sizes))
+        anchors = _Anchors(anchor_sizes, origin)
         network = FasterRCNN(
             backbone,
             rpn_anchor_generator=anchors,
             rpn_head=_FloatRpnHead(backbone.out_channels, anchors.num_anchors_per_location()[0]),
             rpn_pre_nms_top_n_test=max(integer_in("proposals", proposals, 1), 1000),
             rpn_post_nms_top_n_test=proposals,
-            box_roi_pool=RegionPool(len(anchor_sizes)),
+            box_roi_pool=RegionPool(len(anchor_sizes), origin),
             box_predictor=_FloatPredictor(1024, num_classes + 1),
             box_batch_size_per_image=integer_in("rois", rois, 4),
             box_detections_per_img=proposals,
