@@ -36,15 +36,19 @@ class Row(NamedTuple):
     reported: str = ""  # The paper's AP50 in percent, or its gain, on the paper's own data.
 
 
-def _ablation(baseline: str, together: str, **parts: tuple[str, str]) -> dict[str, Row]:
-    """Each part comes as the options that switch it off, and its gain in the paper."""
+class Part(NamedTuple):
+    off: str  # Options, with spaces between them.
+    gain: str = ""  # In the paper.
+    on: str = ""  # Only where the model's defaults leave it off.
 
-    def only(kept: str | None) -> list[str]:
-        off = (options for name, (options, _) in parts.items() if name != kept)
-        return [f"--set={option}" for options in off for option in options.split()]
 
-    alone = {name: Row(only(name), gain) for name, (_, gain) in parts.items()}
-    return {"baseline": Row(only(None), baseline), **alone, "all": Row([], together)}
+def _ablation(baseline: str, together: str, everywhere: str = "", **parts: Part) -> dict[str, Row]:
+    def flags(*kept: str) -> list[str]:
+        options = [part.on if name in kept else part.off for name, part in parts.items()]
+        return [f"--set={option}" for option in " ".join([*options, everywhere]).split()]
+
+    alone = {name: Row(flags(name), part.gain) for name, part in parts.items()}
+    return {"baseline": Row(flags(), baseline), **alone, "all": Row(flags(*parts), together)}
 
 
 def _saf_yolox() -> dict[str, Row]:
@@ -52,14 +56,11 @@ def _saf_yolox() -> dict[str, Row]:
     rows = _ablation(
         "88.6",
         "93.21",
-        enhancement=("enhance=False", "+0.61"),
-        head=("fields=None", "+2.77"),
-        assignment=("prefilter=None m=10", "+2.81"),
+        everywhere="learn_fields=False",
+        enhancement=Part("enhance=False", "+0.61"),
+        head=Part("fields=None", "+2.77"),
+        assignment=Part("prefilter=None m=10", "+2.81", on="prefilter=1/3 m='dynamic'"),
     )
-    for label, row in rows.items():
-        if label in ("assignment", "all"):
-            row.flags.extend(["--set=prefilter=1/3", "--set=m='dynamic'"])
-        row.flags.append("--set=learn_fields=False")
     return rows | {"default": Row([])}
 
 
@@ -68,24 +69,24 @@ PAPERS = {
     "ms-yolov3": _ablation(
         "72.34",
         "+7.9",
-        scale=("scales=3", ""),
-        bilinear=("upsample='nearest'", ""),
-        dca=("fusion='concat'", ""),
-        giou=("box_loss='mse'", ""),
+        scale=Part("scales=3"),
+        bilinear=Part("upsample='nearest'"),
+        dca=Part("fusion='concat'"),
+        giou=Part("box_loss='mse'"),
     ),
     "yolov3-spp-simam": _ablation(
         "85.8",
         "90.10",
-        simam=("simam=None", "+2.7"),
-        dilation=("dilate=None", "+1.0"),
-        anchors=("generations=0", "+0.5"),
+        simam=Part("simam=None", "+2.7"),
+        dilation=Part("dilate=None", "+1.0"),
+        anchors=Part("generations=0", "+0.5"),
     ),
     "attention-faster-rcnn": _ablation(
         "",
         "+4.96",
-        attention=("gc_stages=[]", ""),
-        pyramid=("neck='fpn'", ""),
-        loss=("loc_loss='smooth_l1'", ""),
+        attention=Part("gc_stages=[]"),
+        pyramid=Part("neck='fpn'"),
+        loss=Part("loc_loss='smooth_l1'"),
     ),
     # Its fusion joins two of Swin's stages, so it has no row alone.
     "st-faster-rcnn": {
