@@ -96,7 +96,7 @@ class Settings:
         per_step = max(batch_size, recipe.accumulate_to)
         growth = min(math.sqrt(per_step / max(recipe.batch_size, recipe.accumulate_to)), 2)
         # Muon's rate is for starting from scratch, and would soon wipe out trained weights.
-        growth /= 4 if self.has_weights() and recipe.optimizer == "muon" else 1
+        growth /= 2 if self.has_weights() and recipe.optimizer == "muon" else 1
         epochs = math.ceil(recipe.steps * per_step / len(images)) if recipe.steps else recipe.epochs
         return dataclasses.replace(
             self,

@@ -23,6 +23,8 @@ from detectors.weights_kinds import kind_of
 
 _FOREIGN_KINDS: dict[type[Detector], str] = {Yolox: "torch", Yolov3: "darknet"}
 _FITTED = ("fields", "anchors", "anchor_sizes")
+# What a model takes over from weights of another model of its family.
+_INHERITED = ("residual", "learn_fields", "frozen")
 
 
 def starting_checkpoint(settings: Settings) -> Detector | None:
@@ -53,11 +55,13 @@ def _starting_options(settings: Settings, saved: Detector | None, state: State) 
         # Saved weights are tuned to their fields and anchors, so those are not fitted again.
         kept |= saved.options
     elif saved and type(saved) is network:
-        kept |= {k: v for k, v in saved.options.items() if k in ("residual", "learn_fields")}
+        kept |= {name: value for name, value in saved.options.items() if name in _INHERITED}
     if network.paper_parts and (state or from_hub) and not has_parts:
         kept["residual"] = not paper
-    if network is SingleMapRcnn and from_hub and not paper:
-        kept["frozen"] = True
+    # What a large data set taught the first layers suits any pictures, and they cost the most.
+    published = from_hub or settings.weights == "coco" or (state and not saved)
+    if published and network in (Yolox, SingleMapRcnn):
+        kept["frozen"] = not paper
     recipe = settings.chosen_recipe().options
     return kept | recipe if paper else recipe | kept
 
@@ -102,6 +106,8 @@ def starting_model(settings: Settings, dataset: Dataset, saved: Detector | None)
         say(f"The backbone starts from {source}.")
     elif settings.weights is None and network is Yolox and settings.recipe != "paper":
         say("Starting from scratch. With --weights coco, a short run usually scores far higher.")
+    if options.get("frozen"):
+        say("Its first layers keep their weights; --set frozen=false trains them too.")
     return model
 
 

@@ -136,6 +136,14 @@ def test_every_command_takes_coco(server, data, tmp_path, capsys):
     assert all(branch.box_pred.weight.any() for level in model.head.branches for branch in level)
     assert (3, 3) not in list(model.learned_fields().values())[:11]  # The backbone and neck.
     assert (out / "fields.png").exists()
+    assert "--set frozen=false" in capsys.readouterr().err
+    before = dict(random_yolox().backbone.backbone.named_parameters())
+    moved = {
+        name.partition(".")[0]
+        for name, weight in model.backbone.backbone.named_parameters()
+        if name in before and not torch.equal(weight, before[name])
+    }
+    assert moved == {"dark3", "dark4", "dark5"}
     assert run("export", out / "last.safetensors", "--out", tmp_path / "a.onnx") is None
 
     boats = write_yolo(tmp_path / "boats")
@@ -221,6 +229,13 @@ def test_only_trained_layers_are_frozen_and_only_by_our_recipe(
     with torch.device("meta"):
         options = started(data, "faster-rcnn-vgg16", weights, recipe=recipe).options
     assert (options["frozen"], options["centred"]) == (frozen, centred)
+
+
+@pytest.mark.parametrize("model", ["yolox-nano", "saf-yolox-nano"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_our_own_checkpoint_passes_on_what_it_had_frozen(model, frozen, data, tmp_path):
+    checkpoint.save(random_yolox(2, frozen=frozen), path := tmp_path / "own.safetensors")
+    assert started(data, model, path).options["frozen"] == frozen
 
 
 def test_an_rcnn_that_was_not_centred_stays_so_when_trained_further():

@@ -38,6 +38,7 @@ class Yolox(OneStageDetector):
         residual: The enhancement and the branches add to YOLOX, and start by adding nothing.
         learn_fields: True, or some of "backbone" (from stride 8 on), "neck" and "head".
         summed: A level's branches add up to one prediction, in place of one each.
+        frozen: The backbone's stem and its stage at stride 4 do not learn.
     """
 
     strides = fitting.STRIDES
@@ -60,6 +61,7 @@ class Yolox(OneStageDetector):
         residual: bool = False,
         learn_fields: bool | Sequence[str] = False,
         summed: bool = False,
+        frozen: bool = False,
     ) -> None:
         super().__init__(num_classes)
         fitting.check_fitting(branches, size_limits, min_field)
@@ -77,6 +79,9 @@ class Yolox(OneStageDetector):
         one_of("residual", residual, (True, False))
         one_of("summed", summed, (True, False))
         self.backbone = PathAggregation(base, separable)
+        if one_of("frozen", frozen, (True, False)):
+            self.backbone.backbone.stem.requires_grad_(False)
+            self.backbone.backbone.dark2.requires_grad_(False)
         self.enhancements = nn.ModuleList(
             (ResidualEnhancement if residual else Enhancement)(per_channel)
             for _ in self.strides
