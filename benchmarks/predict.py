@@ -35,7 +35,7 @@ def write_video(path: Path, pictures: list[np.ndarray], width: int, height: int)
     """H.264, in which each picture drifts sideways for five frames."""
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 25, {"preset": "veryfast"})
-        stream.width, stream.height = width, height
+        stream.codec_context.width, stream.codec_context.height = width, height
         for picture in pictures:
             for shift in range(5):
                 pixels: Any = np.roll(cv2.resize(picture, (width, height)), shift * width // 320, 1)

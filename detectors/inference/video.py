@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import cv2
@@ -26,6 +26,9 @@ _THIS_FILE_ONLY = {
     "h264,hevc,m4v,mpegvideo,mjpeg",
     "protocol_whitelist": "none",
 }
+_PYAV_VERSION = int(av.__version__.partition(".")[0])
+# Before version 19, which Python 3.10 cannot have, PyAV refuses tags that are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_VERSION < 19 else {}
 _LONGEST_SIDE = 16_384
 _ENCODING = {"preset": "ultrafast", "qp": "23"}  # Rate control would take as long as the rest.
 _TICK = Fraction(1, 90_000)
@@ -42,7 +45,7 @@ class Frame(NamedTuple):
 class VideoReader:
     def __init__(self, container: InputContainer) -> None:
         self._container, self._stream = container, container.streams.video[0]
-        self._stream.thread_type = "AUTO"
+        self._stream.codec_context.thread_type = "AUTO"
         self.rate = self._stream.guessed_rate or Fraction(25)
         self.stated_frames = self._stream.frames
         self.pixel_aspect = self._stream.sample_aspect_ratio or Fraction(1)
@@ -89,7 +92,7 @@ class VideoReader:
 def _orientation(frame: av.VideoFrame) -> int:
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return 1
-    signs = tuple((np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]] / 2**16).round())
+    signs = tuple((np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]] / 2**16).round())
     return _MATRICES.index(signs) + 1 if signs in _MATRICES else 1
 
 
@@ -131,9 +134,7 @@ def open_video(path: Path) -> Iterator[VideoReader]:
     # By its descriptor, so that FFmpeg never sees the name, which need not be UTF-8.
     with open_regular_file(path) as named, open(named.fileno(), "rb", closefd=False) as file:
         try:
-            container = av.open(
-                file, "r", container_options=_THIS_FILE_ONLY, metadata_errors="replace"
-            )
+            container = av.open(file, "r", container_options=_THIS_FILE_ONLY, **_ANY_TAGS)
         except (av.FFmpegError, OSError):
             raise UserError(f"{path}: not a video, or a damaged one") from None
         with container:

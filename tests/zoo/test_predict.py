@@ -67,8 +67,9 @@ def save_video(path, frames, milliseconds=None, codec="ffv1"):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, 10)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = {"ffv1": "bgr0", "png": "rgb24"}.get(codec, "yuv420p")
+        container.metadata["title"] = "Kai"
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = {"ffv1": "bgr0", "png": "rgb24"}.get(codec, "yuv420p")
         if milliseconds:
             stream.codec_context.time_base = Fraction(1, 1000)
         for index, pixels in enumerate(frames):
@@ -277,6 +278,15 @@ def test_a_phones_video_is_turned_upright(quarters, mirrored):
     rows, columns = np.nonzero(upright[..., 0])
     assert find("a.mov") is None
     assert listed("box") == [([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1],)]
+
+
+def test_a_video_with_a_title_in_another_encoding_is_read():
+    save_video("a.avi", [np.zeros((32, 48, 3), np.uint8)] * 3)
+    content = Path("a.avi").read_bytes()
+    assert content.count(b"Kai") == 1
+    Path("a.avi").write_bytes(content.replace(b"Kai", "Kää".encode("latin-1")))
+    with video.open_video(Path("a.avi")) as reader:
+        assert [frame.pixels.shape for frame in reader.frames()] == [(32, 48, 3)] * 3
 
 
 @with_red_finder
