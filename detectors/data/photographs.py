@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 import cv2
@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from detectors.data.rendering import Bands, check_size, is_mask, pick_bands
+from detectors.data.rendering import MAX_PIXELS, Bands, check_size, is_mask, pick_bands
 from detectors.errors import UserError
 
 FIRST_OF_SEVERAL = "only the first of several pictures read"
@@ -80,16 +80,29 @@ def pillow_bands(
 
 
 def open_photograph(file: BinaryIO) -> ImageFile.ImageFile:
-    """`Image.open` without its size guard, which refuses aerial scenes and has no local switch."""
+    """`Image.open` with our size limit in place of Pillow's, which refuses aerial scenes."""
     file.seek(0)
     head = file.read(16)
-    file.seek(0)
     for name in _FORMATS:
         opener, accepts = Image.OPEN[name.upper()]
         if accepts and accepts(head) is True:
-            with without_warnings():
-                return opener(file, "")
+            return _read_header(opener, file)
     raise UserError("not an image, or a damaged one")
+
+
+def _read_header(opener: Callable[..., ImageFile.ImageFile], file: BinaryIO) -> ImageFile.ImageFile:
+    with without_warnings():
+        with contextlib.suppress(Image.DecompressionBombError):
+            file.seek(0)
+            return opener(file, "")
+        # Some formats check the size as they open, and the limit has no local switch. So it is
+        # raised only for this one header. Pillow refuses twice the number that it is given.
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
+        try:
+            file.seek(0)
+            return opener(file, "")
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 def read_orientation(image: Image.Image) -> int:
@@ -138,9 +151,7 @@ def _read_jpeg(image: ImageFile.ImageFile, file: BinaryIO, long_side: int | None
     if pixels[-1, -1].tolist() not in (128, [128] * 3) and image.mode != "CMYK":
         return pixels
     # A whole scan ignores bytes put after it. A short one takes them for more rows.
-    file.seek(0)
-    with without_warnings():
-        JpegImageFile(file)  # It reads the header, and stops where the first scan starts.
+    _read_header(JpegImageFile, file)  # It stops where the first scan starts.
     start = file.tell()
     file.seek(0)
     content = file.read()

@@ -405,6 +405,24 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, pixels):
     assert_refused(tmp_path / "a.png", "40000 x 40000 is over the limit")
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM"])
+def test_only_our_own_limit_refuses_a_large_photograph(kind, tmp_path, monkeypatch):
+    # Mid grey, so that a JPEG is opened again to look for missing rows.
+    Image.new("RGB", (64, 48), (128,) * 3).save(tmp_path / "a", kind)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert read_image(tmp_path / "a").shape == (48, 64, 3)
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_a_jpeg_past_the_limit_is_refused_from_its_header(tmp_path):
+    content, usual = bytearray(encode(COLOUR, "JPEG")), Image.MAX_IMAGE_PIXELS
+    sides = content.index(b"\xff\xc0") + 5
+    content[sides : sides + 4] = (40_000).to_bytes(2, "big") * 2
+    (tmp_path / "a.jpg").write_bytes(content)
+    assert_refused(tmp_path / "a.jpg", "limit of 1,?073,?741,?824 pixels")
+    assert usual == Image.MAX_IMAGE_PIXELS
+
+
 def test_pillows_guard_stays_on_and_gdal_unloaded_for_photographs(tmp_path):
     Image.fromarray(COLOUR).save(tmp_path / "a.jpg")
     code = (
