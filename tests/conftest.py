@@ -112,6 +112,7 @@ def instruction_set(name):
 def strict_numerics(cudnn):
     """No TF32, and torch.empty filled with NaN, which poisons every output and scratch buffer."""
     torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = True  # Ultralytics turns it off.
     with torch.backends.cudnn.flags(enabled=cudnn, deterministic=True, allow_tf32=False):
         yield
     torch.use_deterministic_algorithms(False)
