@@ -280,12 +280,12 @@ def test_a_phones_video_is_turned_upright(quarters, mirrored):
     assert listed("box") == [([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1],)]
 
 
-def test_a_video_with_a_title_in_another_encoding_is_read():
-    save_video("a.avi", [np.zeros((32, 48, 3), np.uint8)] * 3)
-    content = Path("a.avi").read_bytes()
+def test_a_video_with_a_title_in_another_encoding_is_read(tmp_path):
+    save_video(path := tmp_path / "a.avi", [np.zeros((32, 48, 3), np.uint8)] * 3)
+    content = path.read_bytes()
     assert content.count(b"Kai") == 1
-    Path("a.avi").write_bytes(content.replace(b"Kai", "Kää".encode("latin-1")))
-    with video.open_video(Path("a.avi")) as reader:
+    path.write_bytes(content.replace(b"Kai", "Kää".encode("latin-1")))
+    with video.open_video(path) as reader:
         assert [frame.pixels.shape for frame in reader.frames()] == [(32, 48, 3)] * 3
 
 

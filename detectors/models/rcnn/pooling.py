@@ -1,4 +1,4 @@
-"""RoIAlign. On a CPU, torchvision's takes a third of a training step or of a prediction."""
+"""RoIAlign. On a CPU, torchvision's is slower, and takes a third of a training step."""
 
 from typing import Any
 
